@@ -1,0 +1,86 @@
+"""What a fix declares. The engine, `verify`, `patch` and the docs all read these records."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple
+
+from . import projects
+
+Function = Callable[..., Any]
+
+
+class NotNeeded(Exception):
+    """Raised by a `wrap` function that finds upstream's code already right."""
+
+
+class CannotWrap(Exception):
+    """Raised by a `wrap` function that does not know the code well enough to change it."""
+
+
+class Place:
+    """A function, written `module:name(parameters)`.
+
+    The parameters are those that the wrapper relies on: the leading positional ones in order,
+    and after `*` the keyword-only ones. The function may have more.
+    """
+
+    def __init__(self, text: str) -> None:
+        self.module, _, call = text.partition(":")
+        self.name, _, parameters = call.partition("(")
+        positional, _, keywords = parameters.rstrip(")").replace(",", " ").partition("*")
+        self.positional = positional.split()
+        self.keywords = keywords.split()
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+class Target:
+    """One function to wrap, and every place where some release keeps it.
+
+    `wrap` takes upstream's function and returns its replacement. An optional target is one that
+    only some of the affected releases have.
+    """
+
+    def __init__(
+        self, wrap: Callable[[Function], Function], *places: str, optional: bool = False
+    ) -> None:
+        self.wrap = wrap
+        self.places = [Place(text) for text in places]
+        self.optional = optional
+        self.project = projects.owner(self.places[0].module)
+
+
+class Releases(NamedTuple):
+    """Minor releases from `first` to `last`, or onwards if upstream still has the fault."""
+
+    first: str
+    last: str | None = None
+
+    def include(self, version: str) -> bool:
+        found = projects.minor(version)
+        return projects.minor(self.first) <= found <= projects.minor(self.last or version)
+
+    def __str__(self) -> str:
+        return f"{self.first} to {self.last}" if self.last else f"{self.first} and later"
+
+
+class Fix(NamedTuple):
+    id: str
+    symptom: str
+    example: str  # the reproducer's case, with the wrong result and the right one
+    targets: list[Target]
+    affected: dict[str, Releases]  # by project
+    bug: str | None  # the public report, if there is one
+    upstream: str  # "pending", or the release that fixed it
+    every_rank: bool = True  # whether a rank without the plugin spoils the others' results
+    limit: str | None = None  # what stays wrong while the fix is in force
+
+    @property
+    def module_name(self) -> str:
+        """The name shared by the fix's module, its reproducer and its test."""
+        return self.id.replace("-", "_")
+
+    def modules(self, project: str) -> list[str]:
+        """The modules of `project` that may hold something to wrap."""
+        return [p.module for t in self.targets if t.project == project for p in t.places]

@@ -1,0 +1,33 @@
+"""The environment variables, and fix ids as people type them."""
+
+from __future__ import annotations
+
+import os
+from typing import Collection
+
+from .log import warn_once
+
+DISABLE = "MCORE_FIXES_DISABLE"
+STRICT = "MCORE_FIXES_STRICT"
+
+
+def is_strict() -> bool:
+    return os.environ.get(STRICT, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def normal_id(typed: str) -> str:
+    return typed.strip().lower().replace("_", "-")
+
+
+def no_such_fix(typed: str, known: Collection[str]) -> str:
+    import difflib
+
+    nearest = difflib.get_close_matches(typed, known, n=1, cutoff=0)[0]
+    return f"there is no fix {typed!r}; the nearest is {nearest!r}"
+
+
+def disabled(known: Collection[str]) -> set[str]:
+    typed = {normal_id(word) for word in os.environ.get(DISABLE, "").replace(",", " ").split()}
+    for unknown in sorted(typed - {*known, "all"}):
+        warn_once((DISABLE, unknown), f"{DISABLE}: {no_such_fix(unknown, known)}")
+    return set(known) if "all" in typed else typed & set(known)
