@@ -1,0 +1,71 @@
+"""A stand-in for the GPU, so that Megatron's own code runs on the CPU over gloo.
+
+For `verify` and the tests only. Call `install` before Megatron is imported.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable
+
+import torch
+import wrapt
+
+FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
+
+
+class Stream:
+    """On the CPU all work is already in order."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.synchronize = self.wait_stream = self.wait_event = _nothing
+
+
+class Device(str):
+    """The CPU, which Megatron also writes into strings such as f"cuda:{device}"."""
+
+    def __format__(self, spec: str) -> str:
+        return "0"
+
+
+@functools.lru_cache(maxsize=None)  # once is enough
+def install() -> None:
+    cuda = torch.cuda
+    cuda.current_device = lambda: Device("cpu")
+    # Separate functions, since torch.compile's tables refuse one function under two names.
+    cuda.set_device = lambda device: None
+    cuda.synchronize = lambda device=None: None
+    cuda.current_stream = lambda device=None: Stream()
+    cuda.default_stream = lambda device=None: Stream()
+    cuda.Stream = Stream
+    cuda.stream = lambda stream: contextlib.nullcontext()
+    cuda.is_current_stream_capturing = lambda: False
+    torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+    for name in FACTORIES:
+        setattr(torch, name, _on_cpu(getattr(torch, name), "device"))
+
+    torch.autocast.__init__ = _on_cpu(torch.autocast.__init__, "device_type")
+    for name in ("custom_fwd", "custom_bwd"):
+        if hasattr(torch.amp, name):  # from torch 2.4, where torch.cuda.amp's call these
+            setattr(torch.amp, name, _on_cpu(getattr(torch.amp, name), "device_type"))
+
+    wrapt.register_post_import_hook(_one_random_stream, "megatron.core.tensor_parallel.random")
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _on_cpu(function: Callable[..., Any], keyword: str) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def on_cpu(*args: Any, **kwargs: Any) -> Any:
+        if str(kwargs.get(keyword)).startswith("cuda"):
+            kwargs[keyword] = "cpu"
+        return function(*("cpu" if type(a) is str and a == "cuda" else a for a in args), **kwargs)
+
+    return on_cpu
+
+
+def _one_random_stream(module: Any) -> None:
+    module.CudaRNGStatesTracker.fork = lambda self, *args, **kwargs: contextlib.nullcontext()

@@ -1,0 +1,83 @@
+"""The handle of a worker process, which imports the frameworks once and starts the ranks."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing import Pipe
+from typing import Any
+
+from .. import settings
+from .launch import ERROR, Result
+from .placement import Placement
+
+IMPORT_DEADLINE = 600.0  # seconds; NeMo without bytecode on a network disk is slow
+
+
+class Host:
+    def __init__(self, plugin: bool, placement: Placement, folder: str, verbose: bool) -> None:
+        self._output = 2 if verbose else subprocess.DEVNULL  # 2 is our stderr
+        self._placement = placement
+        self._folder = folder
+        # Compiling Megatron's fused functions would take longer than all the rest.
+        self._environment = {**os.environ, **placement.environment, "TORCHDYNAMO_DISABLE": "1"}
+        if not plugin:
+            self._environment[settings.DISABLE] = "all"
+        if placement.backend == "gloo":
+            self._environment.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Host:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+
+    def start_loading(self, reproducer: str, project: str) -> None:
+        if self._process is None:
+            self._connection, theirs = Pipe()
+            command = [sys.executable, "-m", f"{__package__}.worker"]
+            self._process = subprocess.Popen(
+                [*command, str(theirs.fileno()), self._placement.backend],
+                env=self._environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                start_new_session=True,  # so that one signal reaches all that it has started
+            )
+            theirs.close()
+        self._send(("load", reproducer, project))
+
+    def wait_until_loaded(self) -> Result:
+        return self._receive(IMPORT_DEADLINE)[0]
+
+    def run(self, size: int, deadline: float) -> list[Result]:
+        self._send(("run", self._placement.seats(size, self._folder), deadline))
+        return self._receive(deadline + IMPORT_DEADLINE)
+
+    def _send(self, request: Any) -> None:
+        with suppress(OSError):  # `_receive` reports a worker that has died
+            self._connection.send(request)
+
+    def _receive(self, deadline: float) -> list[Result]:
+        try:
+            if self._connection.poll(deadline):
+                results: list[Result] = self._connection.recv()
+                return results
+            problem = f"gave no answer in {deadline:g} s"
+        except (EOFError, OSError):
+            problem = "died; --verbose shows its output"
+        self._stop()
+        return [Result(ERROR, f"the process that imports the frameworks {problem}")]
+
+    def _stop(self) -> None:
+        if self._process is not None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._connection.close()
+            self._process = None

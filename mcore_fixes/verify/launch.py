@@ -1,0 +1,108 @@
+"""Running a function on several ranks, under a deadline, leaving no process behind."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from multiprocessing.connection import Connection, wait
+from typing import Any, Callable, NamedTuple, Sequence
+
+VALUE = "value"
+ERROR = "error"  # an exception, or a failure before the ranks had met
+CRASH = "crash"
+HANG = "hang"
+ABSENT = "absent"
+
+GRACE = 2.0  # seconds that the other ranks get to report once one has failed
+
+
+class Result(NamedTuple):
+    kind: str
+    content: Any
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
+
+
+def launch(
+    meet: Callable[[Any], None],
+    work: Callable[[], Any],
+    ranks: Sequence[Any],
+    deadline: float,
+    start_method: str = "fork",
+    lifeline: Connection | None = None,
+) -> list[Result]:
+    """Call `meet(rank)` and then `work()` in a new process for each of `ranks`.
+
+    Gives up at once if `lifeline` becomes readable, which means that its other end is gone.
+    """
+    context: Any = multiprocessing.get_context(start_method)
+    processes: dict[Any, Any] = {}
+    results: dict[Any, Result] = {}
+    met = set()
+    try:
+        for rank in ranks:
+            reader, writer = context.Pipe(duplex=False)
+            process = context.Process(target=_rank, args=(meet, work, rank, writer))
+            process.start()
+            processes[reader] = process
+            writer.close()
+        end = time.monotonic() + deadline
+        while len(results) < len(processes):
+            open_ = [reader for reader in processes if reader not in results]
+            ready: list[Any] = wait(
+                open_ + ([lifeline] if lifeline else []), end - time.monotonic()
+            )
+            if not ready or lifeline in ready:
+                break
+            for reader in ready:
+                result = _receive(reader, processes[reader], has_met=reader in met)
+                if result is None:
+                    met.add(reader)
+                    continue
+                results[reader] = result
+                if result.kind != VALUE:
+                    end = min(end, time.monotonic() + GRACE)
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.join()
+
+    if any(result.kind != VALUE for result in results.values()):
+        return [results.get(reader, Result(VALUE, None)) for reader in processes]
+    hung = Result(HANG, f"hangs (stopped after {deadline:g} s)")
+    unmet = Result(ERROR, f"the ranks did not meet within {deadline:g} s")
+    return [results.get(reader, hung if reader in met else unmet) for reader in processes]
+
+
+def _receive(reader: Connection, process: Any, has_met: bool) -> Result | None:
+    try:
+        result: Result | None = reader.recv()
+        return result
+    except EOFError:
+        process.join()
+        code = process.exitcode
+        how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+        return Result(CRASH if has_met else ERROR, f"crashes ({how})")
+
+
+def _rank(meet: Callable[[Any], None], work: Callable[[], Any], rank: Any, out: Connection) -> None:
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # some faults abort, and leave no core
+    parent = os.getppid()
+    try:
+        meet(rank)
+        out.send(None)
+        out.send(Result(VALUE, work()))
+    except Exception as error:
+        traceback.print_exc()
+        out.send(Result(ERROR, describe(error)))
+    # A peer may still be reading what this rank sent, so stay until the launcher ends us all.
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)

@@ -1,0 +1,10 @@
+"""One short reproducer for each fix, named like the fix's module.
+
+A reproducer has `RANKS`, `RIGHT` and `run()`, which is called on every rank and returns what
+that rank saw, or None if it has nothing to say. `BACKEND = "fake"` asks for no real process
+group. An optional `load(project)` returns `run`'s one argument.
+"""
+
+
+class Absent(Exception):
+    """Raised on import or by `load`: the release lacks the feature that has the fault."""
