@@ -1,0 +1,68 @@
+"""Staging a fix as an upstream pull request: its patch with its test, and a description."""
+
+from __future__ import annotations
+
+import email
+import re
+from pathlib import Path
+
+from . import bundle
+from .bundle import PatchError
+from .fix import Fix
+
+UPSTREAM_TESTS = bundle.DATA / "tests" / "upstream"
+# By project: our folder of tests, upstream's, and how upstream runs one.
+TESTS = {
+    "megatron-core": (
+        "megatron_lm",
+        "tests/unit_tests",
+        "python -m torch.distributed.run --nproc-per-node 8 -m pytest",
+    ),
+    "nemo-toolkit": ("nemo_toolkit", "tests/collections/nlp", "pytest"),
+}
+
+
+def test_of(fix: Fix) -> Path:
+    """The fix's upstream-style test."""
+    return next(UPSTREAM_TESTS.rglob(f"test_{fix.module_name}.py"))
+
+
+def export(fix: Fix, release: str | None, output: Path) -> list[Path]:
+    """Write the files for `release`, by default the newest that has a patch, and return them."""
+    # Megatron-FSDP's source is in Megatron-LM, so megatron-core's patch is its pull request too.
+    project = next(iter(fix.affected))
+    known = bundle.releases_with_patch(fix, project)
+    if not known:
+        raise PatchError(f"{fix.id} has no patch: in {project} it is the plugin's alone.")
+    release = release or known[-1]
+    patch = bundle.patch_for(fix, project, release)
+    if patch is None:
+        raise PatchError(f"{fix.id} has no patch for {release}. Choose one of {', '.join(known)}.")
+
+    ours, theirs, runner = TESTS[project]
+    test = test_of(fix)
+    test_path = f"{theirs}/{test.relative_to(UPSTREAM_TESTS / ours).as_posix()}"
+    lines = test.read_text(encoding="utf-8").splitlines()
+    header, _, diff = patch.text.partition("\n---\n")
+    header = re.sub(r"\n(Fix-Id|Applies-To|Upstream-Status): .*|\nBug: none.*", "", header).rstrip()
+    with_test = (
+        f"{header}\n---\n{diff[diff.index('diff --git') :]}"
+        f"diff --git a/{test_path} b/{test_path}\nnew file mode 100644\n"
+        f"--- /dev/null\n+++ b/{test_path}\n@@ -0,0 +1,{len(lines)} @@\n"
+        + "".join(f"+{line}\n" for line in lines)
+    )
+    message = email.message_from_string(header)
+    description = (
+        f"# {message['Subject'].replace('[PATCH] ', '')}\n\n{message.get_payload()}\n\n"
+        f"## Reproducer\n\n{fix.example}\n\n"
+        f"## Test\n\nAgainst {project} {release}:\n\n    {runner} {test_path}\n"
+    )
+
+    files = {output / f"{fix.id}.patch": with_test, output / f"{fix.id}.md": description}
+    for path, text in files.items():
+        if path.exists() and path.read_text(encoding="utf-8") != text:
+            raise PatchError(f"{path} exists and differs. Move it, or choose another --output.")
+    output.mkdir(parents=True, exist_ok=True)
+    for path, text in files.items():
+        path.write_text(text, encoding="utf-8")
+    return list(files)
