@@ -1,0 +1,12 @@
+"""All that the upstream-style tests know of this project: the plugin, and a GPU if there is none.
+
+Set MCORE_FIXES_DISABLE=all to see them fail.
+"""
+
+import torch
+
+import mcore_fixes  # noqa: F401
+from mcore_fixes.verify import cuda_on_cpu
+
+if not torch.cuda.is_available():
+    cuda_on_cpu.install()

@@ -1,0 +1,114 @@
+import inspect
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    param_is_not_tensor_parallel_duplicate,
+)
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import experts
+from tests.unit_tests.test_utilities import Utils
+
+
+class Expert(torch.nn.Module):
+    def __init__(self, config, bias, is_expert=True):
+        super().__init__()
+        self.config = config
+        common = {'config': config, 'init_method': torch.nn.init.ones_, 'bias': bias}
+        self.up = ColumnParallelLinear(4, 4, is_expert=is_expert, **common)
+        self.down = RowParallelLinear(
+            4, 4, is_expert=is_expert, input_is_parallel=True, skip_bias_add=True, **common
+        )
+
+    def forward(self, inputs):
+        output, bias = self.down(self.up(inputs)[0])
+        return output if bias is None else output + bias
+
+
+def make_config(tp, expert_tp, ep=1, **options):
+    Utils.initialize_model_parallel(
+        tp, 1, expert_tensor_parallel_size=expert_tp, expert_model_parallel_size=ep
+    )
+    if torch.cuda.is_available():
+        tensor_parallel.model_parallel_cuda_manual_seed(1)
+    return TransformerConfig(
+        num_layers=1,
+        hidden_size=4,
+        num_attention_heads=4,
+        num_moe_experts=2,
+        tensor_model_parallel_size=tp,
+        expert_tensor_parallel_size=expert_tp,
+        expert_model_parallel_size=ep,
+        use_cpu_initialization=True,
+        add_bias_linear=False,
+        **options,
+    )
+
+
+def reduced_gradients(expert):
+    """Each rank's input is its rank plus one."""
+    model = DistributedDataParallel(expert.config, DistributedDataParallelConfig(), expert.cuda())
+    model(torch.full((1, 1, 4), Utils.rank + 1.0).cuda()).sum().backward()
+    finalize_model_grads([model])
+    scale = parallel_state.get_data_parallel_world_size()
+    return {name: (p.main_grad * scale).unique().tolist() for name, p in expert.named_parameters()}
+
+
+class TestExpertGradGroup:
+    def teardown_method(self):
+        Utils.destroy_model_parallel()
+
+    @pytest.mark.parametrize(
+        'tp, expert_tp, ep', [(2, 1, 1), (4, 1, 1), (4, 2, 1), (1, 2, 1), (2, 2, 1), (2, 1, 2)]
+    )
+    def test_gradients_are_summed_over_the_replicas(self, tp, expert_tp, ep):
+        gradients = reduced_gradients(Expert(make_config(tp, expert_tp, ep), bias=False))
+        # Ranks that are a multiple of expert_tp * ep apart hold the same shard.
+        step = expert_tp * ep
+        total = sum(rank + 1 for rank in range(Utils.rank % step, Utils.world_size, step))
+        assert gradients == {'up.weight': [4 * total], 'down.weight': [4 * total]}
+
+    @pytest.mark.skipif(
+        'expert_tp_group' in inspect.signature(param_is_not_tensor_parallel_duplicate).parameters,
+        reason='this release has the expert groups, and sums a row-parallel bias twice with them',
+    )
+    @pytest.mark.filterwarnings('ignore:`sequence_parallel` is set')
+    def test_biases_count_once(self):
+        config = make_config(2, 1)
+        config.sequence_parallel = True
+        expert = Expert(config, bias=True)
+        gradients = reduced_gradients(expert)
+        assert gradients['up.bias'] == [4 * Utils.world_size]
+        assert gradients['down.bias'] == [Utils.world_size]
+        # Every rank holds the whole expert, so none may leave a part out of the gradient norm.
+        assert all(map(param_is_not_tensor_parallel_duplicate, expert.parameters()))
+
+    @pytest.mark.parametrize('expert_tp, is_expert', [(2, True), (1, False)])
+    def test_other_layers_keep_the_dense_group(self, expert_tp, is_expert):
+        layers = Expert(make_config(2, expert_tp), bias=False, is_expert=is_expert)
+        assert all(p.allreduce for p in layers.parameters())
+
+    @pytest.mark.skipif(not hasattr(experts, 'GroupedMLP'), reason='this release has no GroupedMLP')
+    @pytest.mark.parametrize('expert_tp', [1, 2])
+    def test_grouped_mlp(self, expert_tp, monkeypatch):
+        # Building the layer needs no CUDA kernel.
+        monkeypatch.setattr(experts.gg, 'assert_grouped_gemm_is_available', lambda: None)
+        config = make_config(2, expert_tp, moe_ffn_hidden_size=4)
+        groups = SimpleNamespace(
+            ep=parallel_state.get_expert_model_parallel_group(),
+            expt_tp=parallel_state.get_expert_tensor_parallel_group(),
+            expt_dp=parallel_state.get_expert_data_parallel_group(),
+        )
+        takes_groups = len(inspect.signature(experts.GroupedMLP).parameters) > 2
+        layer = experts.GroupedMLP(2, config, *[groups] * takes_groups)
+        assert [p.allreduce for p in layer.parameters()] == [expert_tp == 2] * 2

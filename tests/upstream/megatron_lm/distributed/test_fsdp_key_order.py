@@ -1,0 +1,58 @@
+import importlib.util
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from tests.unit_tests.test_utilities import Utils
+
+# Megatron-FSDP is also released on its own.
+PACKAGES = [pytest.param('megatron.core.distributed.fsdp.src.megatron_fsdp', id='embedded')]
+if importlib.util.find_spec('megatron_fsdp'):
+    PACKAGES.append(pytest.param('megatron_fsdp', id='standalone'))
+DEVICE = 'cuda' if torch.cuda.is_available() else 'cpu'
+
+
+def shuffled(items):
+    """A dict in an order of this rank's own."""
+    return dict(random.Random(Utils.rank).sample(sorted(items.items()), len(items)))
+
+
+@pytest.mark.parametrize('package', PACKAGES)
+class TestKeyOrder:
+    def setup_method(self):
+        Utils.initialize_distributed()
+        self.mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
+        self.offsets = []
+
+    def dtensor(self, index):
+        """A tensor whose cuts are unlike those of any other index."""
+        rows = [1 + index * (rank + 1) for rank in range(Utils.world_size)]
+        local = torch.zeros(rows[Utils.rank], device=DEVICE)
+        tensor = DTensor.from_local(local, self.mesh, [Shard(0)], shape=(sum(rows),), stride=(1,))
+        self.offsets.append((tensor, sum(rows[: Utils.rank])))
+        return tensor
+
+    def check(self, package, state):
+        before = repr(list(state))
+        module = importlib.import_module(f'{package}.uneven_dtensor')
+        assert module.preprocess_state_dict_for_uneven_dtensor(state) is state
+        assert repr(list(state)) == before
+        for tensor, offset in self.offsets:
+            assert tensor._local_tensor.__create_chunk_list__()[0].offsets == (offset,)
+
+    def test_flat_dict(self, package):
+        self.check(package, shuffled({f'layer{i}.weight': self.dtensor(i) for i in range(6)}))
+
+    def test_nested_dict(self, package):
+        moments = {
+            i: shuffled({'mean': self.dtensor(2 * i), 'variance': self.dtensor(2 * i + 1)})
+            for i in range(4)
+        }
+        state = {'state': shuffled(moments), 'step': 7, 'model': {'w': self.dtensor(9)}}
+        order = list(state['state'])
+        self.check(package, shuffled(state))
+        assert list(state['state']) == order

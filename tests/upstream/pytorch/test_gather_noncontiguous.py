@@ -1,0 +1,53 @@
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.unit_tests.test_utilities import Utils
+from tests.upstream.pytorch import views
+
+
+def setup_function():
+    Utils.initialize_distributed()
+
+
+def test_any_layout_on_either_side():
+    for ranks, group, root, shape, dtype, chance in views.random_cases():
+        tensor = views.holding(chance, views.values_of(Utils.rank, shape, dtype))
+        slots = [views.random_view(chance, shape, dtype) for _ in ranks if Utils.rank == root]
+        listed = [view for view, _ in slots] or None
+        views.call_somehow(
+            chance, dist.gather, tensor=tensor, gather_list=listed, dst=root, group=group
+        )
+        for rank, (view, whole) in zip(ranks, slots):
+            views.assert_holds_only(view, whole, views.values_of(rank, shape, dtype))
+
+
+def poll(work):
+    while not work.is_completed():
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize('finish', [lambda work: work.get_future().wait(), poll])
+def test_other_ways_to_finish(finish):
+    expanded = views.values_of(Utils.rank, (3, 1), torch.float32).expand(3, 2)
+    slots = torch.zeros(3, 2, Utils.world_size, device=views.device())
+    listed = list(slots.unbind(2)) if Utils.rank == 0 else None
+    finish(dist.gather(expanded, listed, async_op=True))
+    for rank, slot in enumerate(listed or []):
+        assert torch.equal(slot, views.values_of(rank, (3, 1), torch.float32).expand(3, 2))
+
+
+def test_contiguous_call_returns_the_backends_own_handle():
+    tensor = torch.ones(2, device=views.device())
+    listed = [tensor * 0 for _ in range(Utils.world_size)] if Utils.rank == 0 else None
+    work = dist.gather(tensor, listed, async_op=True)
+    work.wait()
+    assert type(work).__module__.startswith('torch.')
+    assert issubclass(type(work), torch._C._distributed_c10d.Work)
+
+
+def test_bad_arguments_get_torchs_own_error():
+    with pytest.raises((TypeError, RuntimeError), match='tensor'):
+        dist.gather('no tensor')

@@ -1,0 +1,155 @@
+"""Real releases from PyPI, each with a Python and a torch that suit it, installed under `.envs`.
+
+Releases are installed without their dependencies, into folders of their own, so that many can
+share one torch.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple, Sequence
+
+from mcore_fixes import projects
+
+ROOT = Path(__file__).parents[1]
+ENVS = ROOT / ".envs"
+
+
+class Base(NamedTuple):
+    """A virtual environment."""
+
+    python: str
+    requirements: str
+
+    def interpreter(self) -> Path:
+        folder = _folder(f"python-{self.python}", self.requirements)
+        python = folder / "bin" / "python"
+        if not (folder / "complete").exists():
+            uv("venv", "--clear", "--python", self.python, folder)
+            uv(
+                "pip",
+                "install",
+                "--python",
+                python,
+                "pytest",
+                "packaging",
+                *self.requirements.split(),
+            )
+            (folder / "complete").touch()
+        return python
+
+
+class Setup(NamedTuple):
+    """A base, and the releases to put on its path. The first release is the one of interest."""
+
+    base: Base
+    releases: Sequence[str] = ()
+
+    def folders(self) -> list[Path]:
+        return [release_folder(release, self.base.python) for release in self.releases]
+
+    def environment(self, ahead: Sequence[Path] = ()) -> dict[str, str]:
+        path = [ROOT, *ahead, *self.folders()]
+        if any(release.startswith("nemo-toolkit") for release in self.releases):
+            path.append(ROOT / "tests" / "nemo_site")
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("MCORE_FIXES_")}
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode an import takes 30 s
+        return {**inherited, "PYTHONPATH": os.pathsep.join(map(str, path))}
+
+    def run(
+        self, *arguments: Any, ahead: Sequence[Path] = (), cwd: Path = ROOT, **variables: str
+    ) -> subprocess.CompletedProcess[str]:
+        """Run Python. `ahead` are folders that take the place of the releases' own."""
+        return subprocess.run(
+            [self.base.interpreter(), *map(str, arguments)],
+            env={**self.environment(ahead), "GLOO_SOCKET_IFNAME": "lo", **variables},
+            cwd=cwd,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=1800,
+        )
+
+
+_FOR_MEGATRON = "numpy==1.26.4 setuptools==79.0.1 einops==0.8.1 pyyaml"
+_FOR_NEMO = "hydra-core==1.3.2 omegaconf==2.3.0 sentencepiece ruamel.yaml wget scikit-learn"
+# Each also has another wrapt, down to the oldest that we allow.
+TORCH_1_13 = Base(
+    "3.8",
+    f"torch==1.13.1 wrapt==1.16.0 numpy==1.23.5 einops {_FOR_NEMO} pytorch-lightning==1.8.6 "
+    "torchmetrics==0.11.4 transformers==4.21.2",
+)
+TORCH_2_8 = Base("3.12", f"torch==2.8.0 wrapt {_FOR_MEGATRON}")
+TORCH_2_9 = Base("3.12", f"torch==2.9.1 wrapt {_FOR_MEGATRON}")
+TORCH_2_13_OLD_PYTHON = Base(
+    "3.11",
+    f"torch==2.13.0 wrapt==1.17.3 {_FOR_MEGATRON} {_FOR_NEMO} pytorch-lightning==2.0.7 "
+    "torchmetrics==1.9.0 transformers==4.36.2 huggingface-hub==0.20.3",
+)
+TORCH_2_13 = Base("3.12", f"torch==2.13.0 wrapt {_FOR_MEGATRON}")
+TORCH_2_16 = Base("3.12", f"torch==2.16.0 wrapt {_FOR_MEGATRON}")
+
+
+def _megatron_core(version: str) -> Setup:
+    minor = projects.minor(version)
+    # Older ones have no wheel for Python 3.12; all but the newest need torch.jit.script.
+    base = (
+        TORCH_2_13_OLD_PYTHON if minor < (0, 13) else TORCH_2_13 if minor < (0, 21) else TORCH_2_16
+    )
+    return Setup(base, [f"megatron-core=={version}"])
+
+
+def _nemo(version: str) -> Setup:
+    minor = projects.minor(version)
+    if minor >= (1, 21):
+        return Setup(TORCH_2_13_OLD_PYTHON, [f"nemo-toolkit=={version}", "megatron-core==0.5.0"])
+    # Up to 1.17 NeMo uses apex, whose stand-in is built on megatron-core's first release.
+    core = "0.1.0" if minor <= (1, 18) else "0.2.0"
+    return Setup(TORCH_1_13, [f"nemo-toolkit=={version}", f"megatron-core=={core}"])
+
+
+def setup_of(project: str, version: str) -> Setup:
+    if project == "megatron-core":
+        return _megatron_core(version)
+    if project == "megatron-fsdp":  # the tests' harness needs a megatron-core
+        return Setup(TORCH_2_13, [f"megatron-fsdp=={version}", "megatron-core==0.16.1"])
+    if project == "nemo-toolkit":
+        return _nemo(version)
+    bases = (TORCH_1_13, TORCH_2_8, TORCH_2_9, TORCH_2_13, TORCH_2_16)
+    return Setup(next(base for base in bases if f"torch=={version} " in base.requirements))
+
+
+# The newest patch release of each minor one.
+RELEASES = {
+    "megatron-core": "0.5.0 0.8.0 0.9.0 0.10.0 0.11.0 0.12.3 0.13.1 0.14.0 0.15.3 0.16.1 0.17.1 "
+    "0.18.2 0.19.2 0.20.1 0.21.0",
+    "megatron-fsdp": "0.1.0 0.2.3 0.3.1 0.4.0 0.5.1 0.6.1",
+    "nemo-toolkit": "1.15.0 1.16.0 1.17.0 1.18.1 1.19.1 1.20.0 1.23.0",
+    "torch": "1.13.1 2.8.0 2.9.1 2.13.0 2.16.0",
+}
+ALL = [(project, version) for project, versions in RELEASES.items() for version in versions.split()]
+
+
+def release_folder(release: str, python: str) -> Path:
+    """The files of `name==version`, as a wheel installs them."""
+    folder = ENVS / release.replace("==", "-")
+    if not (folder / "complete").exists():
+        uv("pip", "install", "--python", python, "--no-deps", "--target", folder, release)
+        (folder / "complete").touch()
+    return folder
+
+
+def uv(*arguments: Any) -> None:
+    # uv finds the Pythons that pyenv has installed only if they are on the path.
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    path = os.pathsep.join([*map(str, sorted(pyenv.glob("versions/3*/bin"))), os.environ["PATH"]])
+    command = [sys.executable, "-m", "uv", "--quiet", *map(str, arguments)]
+    subprocess.run(command, check=True, env={**os.environ, "PATH": path})
+
+
+def _folder(name: str, contents: str) -> Path:
+    return ENVS / f"{name}-{hashlib.sha256(contents.encode()).hexdigest()[:8]}"

@@ -1,0 +1,103 @@
+"""Run pytest files on four local ranks, with the torch and megatron-core that are importable.
+
+    python -m tools.on_ranks [--nccl] [FILE ...]
+
+Unlike torchrun it imports the frameworks once, and survives a file whose ranks hang or abort.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import os
+import sys
+import tempfile
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from mcore_fixes import export, states, verify
+from mcore_fixes.verify.launch import VALUE, launch
+from mcore_fixes.verify.placement import Placement
+
+RANKS = 4
+DEADLINE = 120.0
+
+
+class Tally:
+    """A pytest plugin that counts outcomes and keeps the first failure."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.failure = ""
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.when == "call" or not report.passed:
+            self.counts[report.outcome] += 1
+        if report.failed:
+            self.failure = (
+                f"{report.when} of {report.head_line}: {report.longrepr.reprcrash.message}"
+            )
+
+
+def run_pytest(arguments: list[str]) -> dict[str, int]:
+    import torch.distributed as dist
+
+    tally = Tally()
+    quiet = ["--no-header", "-qq"] if dist.get_rank() else ["-q"]
+    code = pytest.main(["-x", "-p", "no:cacheprovider", "--tb=short", *quiet, *arguments], [tally])
+    if code or not tally.counts["passed"]:
+        raise RuntimeError(tally.failure or f"no test passed (pytest's exit status: {code})")
+    return dict(tally.counts)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", help="default: the test of each fix that concerns you")
+    parser.add_argument("--nccl", action="store_true", help=f"use {RANKS} GPUs, or fail")
+    parser.add_argument("--report", type=Path, help="write each file's outcome here, as JSON")
+    parser.add_argument("-k", default="", help="pytest's -k")
+    arguments = parser.parse_args()
+
+    # Lazily, because Megatron makes dozens of groups for each test and uses a few.
+    os.environ.update(TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1", TORCH_GLOO_LAZY_INIT="1")
+    if not arguments.nccl:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import torch
+
+    from mcore_fixes.verify import cuda_on_cpu, worker
+
+    if arguments.nccl and torch.cuda.device_count() < RANKS:
+        sys.exit(f"--nccl needs {RANKS} GPUs, and this machine has {torch.cuda.device_count()}.")
+    concerned = verify.cases(list(states.fixes.values()), named=False)
+    files = arguments.files or list({str(export.test_of(fix)): None for fix, _ in concerned})
+    if not arguments.nccl:
+        cuda_on_cpu.install()
+        for file in files:  # import here what every rank would
+            name = Path(file).absolute().relative_to(Path(__file__).parents[1]).with_suffix("")
+            importlib.import_module(".".join(name.parts))
+            del sys.modules[".".join(name.parts)]  # so that pytest can rewrite its assertions
+
+    backend, method = ("nccl", "spawn") if arguments.nccl else ("gloo", "fork")
+    placement, report = Placement(), {}
+    os.environ.update(placement.environment)
+    with tempfile.TemporaryDirectory() as folder:
+        for file in files:
+            meet = partial(worker.take_seat, backend)
+            work = partial(run_pytest, [file, "-k", arguments.k])
+            results = launch(meet, work, placement.seats(RANKS, folder), DEADLINE, method)
+            failures = sorted({result.content for result in results if result.kind != VALUE})
+            report[Path(file).name] = {"failures": failures} if failures else results[0].content
+    for file, outcome in report.items():
+        print(f"{backend}, {RANKS} ranks: {file}: {outcome}")
+    if arguments.report:
+        arguments.report.write_text(json.dumps(report))
+    return int(not report or any("failures" in outcome for outcome in report.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
