@@ -61,6 +61,9 @@ class Releases(NamedTuple):
         found = projects.minor(version)
         return projects.minor(self.first) <= found <= projects.minor(self.last or version)
 
+    def start_after(self, version: str | None) -> bool:
+        return version is not None and projects.minor(version) < projects.minor(self.first)
+
     def __str__(self) -> str:
         return f"{self.first} to {self.last}" if self.last else f"{self.first} and later"
 

@@ -102,6 +102,8 @@ def _patch(modules: list[ModuleType], suspects: Iterable[str]) -> None:
 def _wrap(module: ModuleType, fix: Fix, target: Target, place: Place) -> Outcome:
     # Any error here would discard the hooks after ours, or be swallowed by Megatron.
     try:
+        if fix.affected[target.project].start_after(projects.version(target.project)):
+            return Outcome(MISSING, "the wrapper was not written for code this old")
         holder, attribute, value = states.find(module, place)
         original = states.unbound(value)
         if original is None:
@@ -154,7 +156,7 @@ def _rebind(replaced: dict[int, tuple[Any, Any]], module_names: Iterable[str]) -
         module = sys.modules.get(name)
         # Neither `isinstance` nor `vars`, which would wake lazy modules and proxies.
         if issubclass(type(module), ModuleType):
-            namespace = ModuleType.__getattribute__(module, "__dict__")  # type: ignore[arg-type]
+            namespace = ModuleType.__getattribute__(module, "__dict__")
             if not stale.isdisjoint(map(id, list(namespace.values()))):
                 for alias, value in list(namespace.items()):
                     if id(value) in stale:

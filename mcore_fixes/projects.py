@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import re
@@ -17,7 +18,7 @@ class Project(NamedTuple):
 
 
 PROJECTS = {
-    "megatron-core": Project("megatron.core", "0.5", "0.21"),
+    "megatron-core": Project("megatron.core", "0.3", "0.21"),
     "megatron-fsdp": Project("megatron_fsdp", "0.1", "0.6"),
     "nemo-toolkit": Project("nemo", "1.15", "1.23"),
     "torch": Project("torch", "1.13", "2.16", "version.py"),
@@ -29,6 +30,7 @@ def owner(module: str) -> str:
     return next(name for name, p in PROJECTS.items() if f"{module}.".startswith(f"{p.package}."))
 
 
+@functools.lru_cache(maxsize=None)
 def minor(version: str) -> tuple[int, int]:
     from packaging.version import Version  # costs more than all the rest of our import
 
@@ -65,8 +67,14 @@ def version_in(project: str, package_folder: str) -> str | None:
     with open(path, encoding="utf-8") as file:
         stated = dict(re.findall(r"""^(\w+) = ['"]?([\w.+]*)['"]?$""", file.read(), re.MULTILINE))
     if {"MAJOR", "MINOR", "PATCH"} <= stated.keys():
-        return "{MAJOR}.{MINOR}.{PATCH}".format(**stated) + str(stated.get("PRE_RELEASE", ""))
-    return stated.get("__version__")
+        text = "{MAJOR}.{MINOR}.{PATCH}".format(**stated) + stated.get("PRE_RELEASE", "")
+    else:
+        text = stated.get("__version__", "")
+    try:
+        minor(text)
+    except ValueError:
+        return None
+    return str(text)
 
 
 def version(project: str) -> str | None:

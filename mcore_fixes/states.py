@@ -58,6 +58,8 @@ def of_fix(fix: Fix) -> Outcome:
 def of_project(fix: Fix, project: str) -> Outcome:
     """The state of the part of `fix` that is in `project`."""
     found = []
+    if fix.affected[project].start_after(projects.version(project)):
+        found.append(Outcome(MISSING, "the release is too old"))
     for target in fix.targets:
         if target.project == project:
             outcome = _of_target(target)

@@ -6,6 +6,7 @@ share one torch.
 
 from __future__ import annotations
 
+import argparse
 import hashlib
 import os
 import subprocess
@@ -50,11 +51,11 @@ class Setup(NamedTuple):
     releases: Sequence[str] = ()
 
     def folders(self) -> list[Path]:
-        return [release_folder(release, self.base.python) for release in self.releases]
+        return [release_folder(name, self.base.python) for name in self.releases]
 
     def environment(self, ahead: Sequence[Path] = ()) -> dict[str, str]:
         path = [ROOT, *ahead, *self.folders()]
-        if any(release.startswith("nemo-toolkit") for release in self.releases):
+        if any(name.startswith("nemo-toolkit") for name in self.releases):
             path.append(ROOT / "tests" / "nemo_site")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("MCORE_FIXES_")}
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode an import takes 30 s
@@ -76,7 +77,10 @@ class Setup(NamedTuple):
 
 
 _FOR_MEGATRON = "numpy==1.26.4 setuptools==79.0.1 einops==0.8.1 pyyaml"
-_FOR_NEMO = "hydra-core==1.3.2 omegaconf==2.3.0 sentencepiece ruamel.yaml wget scikit-learn"
+_FOR_NEMO = (
+    "hydra-core==1.3.2 omegaconf==2.3.0 huggingface-hub==0.20.3 sentencepiece ruamel.yaml wget "
+    "scikit-learn python-dateutil psutil"
+)
 # Each also has another wrapt, down to the oldest that we allow.
 TORCH_1_13 = Base(
     "3.8",
@@ -88,7 +92,7 @@ TORCH_2_9 = Base("3.12", f"torch==2.9.1 wrapt {_FOR_MEGATRON}")
 TORCH_2_13_OLD_PYTHON = Base(
     "3.11",
     f"torch==2.13.0 wrapt==1.17.3 {_FOR_MEGATRON} {_FOR_NEMO} pytorch-lightning==2.0.7 "
-    "torchmetrics==1.9.0 transformers==4.36.2 huggingface-hub==0.20.3",
+    "torchmetrics==1.9.0 transformers==4.36.2",
 )
 TORCH_2_13 = Base("3.12", f"torch==2.13.0 wrapt {_FOR_MEGATRON}")
 TORCH_2_16 = Base("3.12", f"torch==2.16.0 wrapt {_FOR_MEGATRON}")
@@ -109,7 +113,8 @@ def _nemo(version: str) -> Setup:
         return Setup(TORCH_2_13_OLD_PYTHON, [f"nemo-toolkit=={version}", "megatron-core==0.5.0"])
     # Up to 1.17 NeMo uses apex, whose stand-in is built on megatron-core's first release.
     core = "0.1.0" if minor <= (1, 18) else "0.2.0"
-    return Setup(TORCH_1_13, [f"nemo-toolkit=={version}", f"megatron-core=={core}"])
+    lightning = ["pytorch-lightning==1.9.4"] if minor >= (1, 17) else []
+    return Setup(TORCH_1_13, [f"nemo-toolkit=={version}", f"megatron-core=={core}", *lightning])
 
 
 def setup_of(project: str, version: str) -> Setup:
@@ -123,10 +128,10 @@ def setup_of(project: str, version: str) -> Setup:
     return Setup(next(base for base in bases if f"torch=={version} " in base.requirements))
 
 
-# The newest patch release of each minor one.
+# The newest patch release of each minor one. megatron-core 0.4's only file does not install.
 RELEASES = {
-    "megatron-core": "0.5.0 0.8.0 0.9.0 0.10.0 0.11.0 0.12.3 0.13.1 0.14.0 0.15.3 0.16.1 0.17.1 "
-    "0.18.2 0.19.2 0.20.1 0.21.0",
+    "megatron-core": "0.3.0 0.5.0 0.6.0 0.7.0 0.8.0 0.9.0 0.10.0 0.11.0 0.12.3 0.13.1 "
+    "0.14.0 0.15.3 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0",
     "megatron-fsdp": "0.1.0 0.2.3 0.3.1 0.4.0 0.5.1 0.6.1",
     "nemo-toolkit": "1.15.0 1.16.0 1.17.0 1.18.1 1.19.1 1.20.0 1.23.0",
     "torch": "1.13.1 2.8.0 2.9.1 2.13.0 2.16.0",
@@ -134,11 +139,21 @@ RELEASES = {
 ALL = [(project, version) for project, versions in RELEASES.items() for version in versions.split()]
 
 
-def release_folder(release: str, python: str) -> Path:
+def release(typed: str) -> tuple[str, str]:
+    """Parse a command line's `PROJECT==VERSION`."""
+    project, _, version = typed.partition("==")
+    if project not in RELEASES or not version:
+        raise argparse.ArgumentTypeError(
+            f"write PROJECT==VERSION, with one of {', '.join(RELEASES)}"
+        )
+    return project, version
+
+
+def release_folder(name: str, python: str) -> Path:
     """The files of `name==version`, as a wheel installs them."""
-    folder = ENVS / release.replace("==", "-")
+    folder = ENVS / name.replace("==", "-")
     if not (folder / "complete").exists():
-        uv("pip", "install", "--python", python, "--no-deps", "--target", folder, release)
+        uv("pip", "install", "--python", python, "--no-deps", "--target", folder, name)
         (folder / "complete").touch()
     return folder
 

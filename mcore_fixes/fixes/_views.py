@@ -17,7 +17,7 @@ def with_contiguous_buffers(
     def collective(*args: Any, **kwargs: Any) -> Any:
         given = {**kwargs, **dict(zip(("tensor", list_name), args))}
         tensor, listed = given.get("tensor"), given.get(list_name)
-        views = [tensor, *listed] if isinstance(listed, list) else [tensor]
+        views: list[Any] = [tensor, *listed] if isinstance(listed, list) else [tensor]
         if not any(map(needs_copy, views)):
             return original(*args, **kwargs)
 

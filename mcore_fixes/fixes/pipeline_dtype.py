@@ -61,7 +61,7 @@ FIX = Fix(
     example="At PP=2 with pipeline_dtype=bfloat16, a stage that outputs float32 1, 2, 3, 4 aborts "
     "the next stage on gloo. It should receive 1, 2, 3, 4.",
     targets=[Target(wrap, *COMMUNICATE)],
-    affected={"megatron-core": Releases("0.5")},
+    affected={"megatron-core": Releases("0.3")},
     bug=NEMO_HANG,
     upstream="pending",
 )

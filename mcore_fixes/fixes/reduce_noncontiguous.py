@@ -6,6 +6,7 @@ that is a copy, so the sum is thrown away. We hand it a contiguous tensor to beg
 
 from __future__ import annotations
 
+import inspect
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -22,15 +23,27 @@ def wrap(original: Function) -> Function:
     if _returns_the_reduced_copy(original):
         raise NotNeeded("already returns the contiguous copy that it reduced")
 
-    def _reduce(input_: Any, *args: Any, **kwargs: Any) -> Any:
+    def general(input_: Any, *args: Any, **kwargs: Any) -> Any:
         if not input_.is_contiguous():
-            group = tensor_parallel_group(args[0] if args else kwargs.get("group"))
-            if group.size() > 1:
-                announce(ID, "_reduce got a non-contiguous tensor; returned a reduced copy")
-                input_ = input_.contiguous()
+            input_ = _for_reducing(input_, args[0] if args else kwargs.get("group"))
         return original(input_, *args, **kwargs)
 
-    return _reduce
+    # This runs several times a layer, and passing on *args would double what it adds.
+    def without_group(input_: Any) -> Any:
+        return original(input_ if input_.is_contiguous() else _for_reducing(input_, None))
+
+    def with_group(input_: Any, group: Any) -> Any:
+        return original(input_ if input_.is_contiguous() else _for_reducing(input_, group), group)
+
+    released: dict[str, Function] = {"(input_)": without_group, "(input_, group)": with_group}
+    return released.get(str(inspect.signature(original, follow_wrapped=False)), general)
+
+
+def _for_reducing(tensor: Any, group: Any) -> Any:
+    if tensor_parallel_group(group).size() == 1:
+        return tensor
+    announce(ID, "_reduce got a non-contiguous tensor; returned a reduced copy")
+    return tensor.contiguous()
 
 
 def _returns_the_reduced_copy(original: Function) -> bool:

@@ -38,8 +38,7 @@ def cases(fixes: Sequence[Fix], named: bool) -> list[tuple[Fix, str]]:
         for project, releases in fix.affected.items():
             if projects.folder(project) is None:
                 continue
-            version = projects.version(project)
-            too_old = version and projects.minor(version) < projects.minor(releases.first)
+            too_old = releases.start_after(projects.version(project))
             gone = not any(map(projects.has_module, fix.modules(project)))
             if named or not (too_old or (gone and states.out_of_range(fix, project))):
                 found.append((fix, project))

@@ -44,11 +44,16 @@ def install() -> None:
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
     for name in FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name), "device"))
+    torch.baddbmm = _safe_at_beta_zero(torch.baddbmm)
 
     torch.autocast.__init__ = _on_cpu(torch.autocast.__init__, "device_type")
-    for name in ("custom_fwd", "custom_bwd"):
-        if hasattr(torch.amp, name):  # from torch 2.4, where torch.cuda.amp's call these
-            setattr(torch.amp, name, _on_cpu(getattr(torch.amp, name), "device_type"))
+    if hasattr(torch.amp, "custom_fwd"):
+        torch.amp.custom_fwd = _on_cpu(torch.amp.custom_fwd, "device_type")
+        torch.amp.custom_bwd = _on_cpu(torch.amp.custom_bwd, "device_type")
+    else:  # before torch 2.4 they take no device, and use these
+        torch.is_autocast_enabled = lambda: torch.is_autocast_cpu_enabled()
+        torch.get_autocast_gpu_dtype = lambda: torch.get_autocast_cpu_dtype()
+        torch.cuda.amp.autocast_mode.autocast = torch.cpu.amp.autocast
 
     wrapt.register_post_import_hook(_one_random_stream, "megatron.core.tensor_parallel.random")
 
@@ -65,6 +70,17 @@ def _on_cpu(function: Callable[..., Any], keyword: str) -> Callable[..., Any]:
         return function(*("cpu" if type(a) is str and a == "cuda" else a for a in args), **kwargs)
 
     return on_cpu
+
+
+def _safe_at_beta_zero(baddbmm: Callable[..., Any]) -> Callable[..., Any]:
+    """Attention does that, and old CPU kernels then let NaNs in uninitialised memory through."""
+
+    def like_cuda(input_: Any, *args: Any, beta: float = 1, **kwargs: Any) -> Any:
+        return baddbmm(
+            input_ if beta else torch.zeros_like(input_), *args, beta=beta or 1, **kwargs
+        )
+
+    return like_cuda
 
 
 def _one_random_stream(module: Any) -> None:
