@@ -100,10 +100,12 @@ TORCH_2_16 = Base("3.12", f"torch==2.16.0 wrapt {_FOR_MEGATRON}")
 
 def _megatron_core(version: str) -> Setup:
     minor = projects.minor(version)
-    # Older ones have no wheel for Python 3.12; all but the newest need torch.jit.script.
-    base = (
-        TORCH_2_13_OLD_PYTHON if minor < (0, 13) else TORCH_2_13 if minor < (0, 21) else TORCH_2_16
-    )
+    if minor < (0, 13):  # no wheel for Python 3.12
+        base = TORCH_2_13_OLD_PYTHON
+    elif minor == (0, 14):  # its fully_shard needs an older DeviceMesh
+        base = TORCH_2_9
+    else:  # all but the newest need torch.jit.script
+        base = TORCH_2_13 if minor < (0, 21) else TORCH_2_16
     return Setup(base, [f"megatron-core=={version}"])
 
 
@@ -120,8 +122,13 @@ def _nemo(version: str) -> Setup:
 def setup_of(project: str, version: str) -> Setup:
     if project == "megatron-core":
         return _megatron_core(version)
-    if project == "megatron-fsdp":  # the tests' harness needs a megatron-core
-        return Setup(TORCH_2_13, [f"megatron-fsdp=={version}", "megatron-core==0.16.1"])
+    if project == "megatron-fsdp":
+        # The tests' harness needs a megatron-core. Each release was cut from the one 13 later.
+        twin = (0, 13 + projects.minor(version)[1])
+        core = _megatron_core(
+            next(v for v in RELEASES["megatron-core"].split() if projects.minor(v) >= twin)
+        )
+        return Setup(core.base, [f"megatron-fsdp=={version}", *core.releases])
     if project == "nemo-toolkit":
         return _nemo(version)
     bases = (TORCH_1_13, TORCH_2_8, TORCH_2_9, TORCH_2_13, TORCH_2_16)

@@ -53,7 +53,7 @@ def install() -> None:
     else:  # before torch 2.4 they take no device, and use these
         torch.is_autocast_enabled = lambda: torch.is_autocast_cpu_enabled()
         torch.get_autocast_gpu_dtype = lambda: torch.get_autocast_cpu_dtype()
-        torch.cuda.amp.autocast_mode.autocast = torch.cpu.amp.autocast
+        torch.cuda.amp.autocast = torch.cuda.amp.autocast_mode.autocast = torch.cpu.amp.autocast
 
     wrapt.register_post_import_hook(_one_random_stream, "megatron.core.tensor_parallel.random")
 

@@ -64,6 +64,7 @@ def reduced_gradients(expert):
     return {name: (p.main_grad * scale).unique().tolist() for name, p in expert.named_parameters()}
 
 
+@pytest.mark.filterwarnings('ignore:`sequence_parallel` is set')
 class TestExpertGradGroup:
     def teardown_method(self):
         Utils.destroy_model_parallel()
@@ -72,7 +73,8 @@ class TestExpertGradGroup:
         'tp, expert_tp, ep', [(2, 1, 1), (4, 1, 1), (4, 2, 1), (1, 2, 1), (2, 2, 1), (2, 1, 2)]
     )
     def test_gradients_are_summed_over_the_replicas(self, tp, expert_tp, ep):
-        gradients = reduced_gradients(Expert(make_config(tp, expert_tp, ep), bias=False))
+        config = make_config(tp, expert_tp, ep, sequence_parallel=ep > 1)
+        gradients = reduced_gradients(Expert(config, bias=False))
         # Ranks that are a multiple of expert_tp * ep apart hold the same shard.
         step = expert_tp * ep
         total = sum(rank + 1 for rank in range(Utils.rank % step, Utils.world_size, step))
@@ -82,11 +84,8 @@ class TestExpertGradGroup:
         'expert_tp_group' in inspect.signature(param_is_not_tensor_parallel_duplicate).parameters,
         reason='this release has the expert groups, and sums a row-parallel bias twice with them',
     )
-    @pytest.mark.filterwarnings('ignore:`sequence_parallel` is set')
     def test_biases_count_once(self):
-        config = make_config(2, 1)
-        config.sequence_parallel = True
-        expert = Expert(config, bias=True)
+        expert = Expert(make_config(2, 1, sequence_parallel=True), bias=True)
         gradients = reduced_gradients(expert)
         assert gradients['up.bias'] == [4 * Utils.world_size]
         assert gradients['down.bias'] == [Utils.world_size]

@@ -1,0 +1,26 @@
+import json
+import shutil
+
+import pytest
+
+from tools.environments import setup_of
+
+LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+def last_json(done):
+    """What a job printed on its last line."""
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.fixture(scope="session")
+def affected():
+    """The release that has every Megatron fault."""
+    return setup_of("megatron-core", "0.16.1")
+
+
+@pytest.fixture
+def tree(affected, tmp_path):
+    """A copy of that release, to change."""
+    return shutil.copytree(affected.folders()[0], tmp_path / "site-packages")

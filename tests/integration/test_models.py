@@ -1,0 +1,43 @@
+"""Whole models, trained with the plugin and without."""
+
+import pytest
+
+from tools.environments import setup_of
+
+from .conftest import last_json
+
+
+@pytest.mark.parametrize("version", ["0.8.0", "0.21.0"])
+def test_right_run_keeps_every_bit_and_gains_no_operation(version):
+    setup = setup_of("megatron-core", version)
+    done = setup.run("-m", "tools.small_gpt")
+    without = last_json(setup.run("-m", "tools.small_gpt", MCORE_FIXES_DISABLE="all"))
+    assert "mcore-fixes:" not in done.stderr
+    for (kind, plain), (_, fixed) in zip(without, last_json(done)):
+        assert kind == "value", plain
+        assert plain["applied"] == [] and "pipeline-dtype" in fixed["applied"]
+        assert len(set(plain["weights"])) == 6, "each step should change the weights"
+        assert fixed["weights"] == plain["weights"]
+        assert {"synchronize", "c10d.allreduce_.default"} <= plain["operations"].keys()
+        assert fixed["operations"] == plain["operations"]
+
+
+# 1.20 needs nemo-stage-dtype. Its torch cannot all-reduce bfloat16 on gloo, so it runs at TP=1.
+@pytest.mark.parametrize(
+    "version, tp, fix_id", [("1.23.0", 2, "pipeline-dtype"), ("1.20.0", 1, "nemo-stage-dtype")]
+)
+def test_nemo_trains_with_the_settings_that_hung(version, tp, fix_id):
+    def fit(*arguments):
+        return setup_of("nemo-toolkit", version).run(
+            "tests/integration/jobs/nemo_fit.py", tp, *arguments
+        )
+
+    broken = fit(2)
+    assert ["crash", "crashes (SIGABRT)"] in last_json(broken)
+    assert "sanity check started" in broken.stdout and "sanity check ended" not in broken.stdout
+
+    cured = fit(2, "plugin")
+    assert f"{fix_id}: a pipeline stage produced torch.float32" in cured.stdout + cured.stderr
+    (_, losses), (_, expected) = last_json(cured)[0], last_json(fit(1))[0]
+    assert expected[-1] < expected[0] - 1
+    assert losses == pytest.approx(expected, abs=5e-3)

@@ -1,0 +1,96 @@
+"""`mcore-fixes verify` and `status` on a real release, when things go wrong too."""
+
+import json
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from mcore_fixes.cli import main
+
+from .conftest import LOOPBACK
+
+MAPPINGS = "megatron/core/tensor_parallel/mappings.py"
+
+
+def verify(setup, *arguments, launcher=(), **options):
+    done = setup.run(*launcher, "-m", "mcore_fixes", "verify", "--json", *arguments, **options)
+    return done.returncode, json.loads(done.stdout)["results"]
+
+
+def append(path, text):
+    path.write_text(path.read_text() + text)
+
+
+def test_disabled_fix_is_still_wrong(affected):
+    code, [row] = verify(affected, "Label_Smoothing", MCORE_FIXES_DISABLE="label-smoothing")
+    assert (code, row["verdict"], row["with_fix"]) == (1, "still wrong", "0.972 / 0.372")
+    assert "disabled" in row["note"]
+
+
+def test_release_that_does_not_import(affected, tree):
+    (tree / "megatron/core/__init__.py").write_text("import triton_is_missing")
+    code, rows = verify(affected, "pipeline-dtype", "scatter-noncontiguous", ahead=[tree])
+    assert (code, [row["verdict"] for row in rows]) == (1, ["could not run", "cured"])
+    assert "triton_is_missing" in rows[0]["note"]
+
+
+def test_status_and_verify_on_a_patched_tree(affected, tree):
+    assert main(["patch", "apply", "--target", str(tree)]) == 0
+    code, rows = verify(affected, ahead=[tree])
+    verdicts = [row["verdict"] for row in rows if row["project"] == "megatron-core"]
+    assert (code, verdicts) == (0, ["not affected"] * 11)
+
+    done = affected.run("-m", "mcore_fixes", "status", "--json", ahead=[tree])
+    fixes = json.loads(done.stdout)["fixes"]
+    assert done.returncode == 0
+    assert sum("the source has its patch" in found["reason"] for found in fixes.values()) == 11
+    assert (
+        fixes["pipeline-order"]["state"] == fixes["reduce-noncontiguous"]["state"] == "not needed"
+    )
+
+
+def test_under_torchrun_with_a_rank_to_spare(affected):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=3", *LOOPBACK]
+    code, [row] = verify(affected, "scatter-noncontiguous", launcher=torchrun)
+    assert (code, row["verdict"]) == (0, "cured")
+
+
+def is_running(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL, "deadline"])
+def test_hang_leaves_no_process_behind(affected, tree, tmp_path, ending):
+    pids = tmp_path / "pids"
+    hang = f"""
+def _reduce(input_, group):
+    import os, time
+    print(os.getpid(), os.getppid(), file=open({str(pids)!r}, "a"), flush=True)
+    time.sleep(600)
+"""
+    append(tree / MAPPINGS, hang)
+    command = [affected.base.interpreter(), "-m", "mcore_fixes", "verify", "reduce-noncontiguous"]
+    with subprocess.Popen(
+        [*command, "--deadline", "3" if ending == "deadline" else "300"],
+        env=affected.environment([tree]),
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        if ending != "deadline":
+            while process.poll() is None and not (
+                pids.exists() and pids.read_text().count("\n") > 1
+            ):
+                time.sleep(0.1)
+            process.send_signal(ending)
+        output, _ = process.communicate(timeout=120)
+    assert process.returncode == {"deadline": 1, signal.SIGINT: 130, signal.SIGKILL: -9}[ending]
+    assert ("hangs" in output and "1 still wrong" in output) == (ending == "deadline")
+    started, patience = pids.read_text().split(), time.monotonic() + 10
+    while any(map(is_running, started)) and time.monotonic() < patience:
+        time.sleep(0.1)
+    assert started and not any(map(is_running, started))

@@ -1,0 +1,262 @@
+import pytest
+
+MATHS = """
+    def double(x, *, loud=False):
+        "Twice x."
+        return 2 * x - 1
+
+    def negate(x):
+        return x
+
+    class Table:
+        @staticmethod
+        def one():
+            return 0
+"""
+# Three fixes for the toy project, installed on import as the real ones are.
+PLUGIN = """
+    from mcore_fixes import hooks, projects, status
+    from mcore_fixes.fix import Fix, Releases, Target
+    from mcore_fixes.log import announce
+
+    projects.PROJECTS["toy"] = projects.Project("toy", "1.0", "1.5")
+
+    def add_one(original):
+        def wrapper(*args, **kwargs):
+            announce("add-one", "added one")
+            return original(*args, **kwargs) + 1
+        return wrapper
+
+    def flip(original):
+        return lambda x: -original(x)
+
+    def fix(id, target):
+        return Fix(id, "", "", [target], {"toy": Releases("1.0", "1.3")}, None, "pending")
+
+    def state(id="add-one"):
+        return status()[id]["state"]
+
+    def reason(id="add-one"):
+        return status()[id]["reason"]
+
+    hooks.install([
+        fix("add-one", Target(add_one, "toy.maths:double(x, *, loud)")),
+        fix("flip-sign", Target(flip, "toy.maths:negate(x)")),
+        fix("static", Target(add_one, "toy.maths:Table.one()")),
+    ])
+"""
+BREAKAGES = {
+    "renamed": ("def double", "def twice", "there is no toy.maths.double"),
+    "positional": ("double(x,", "double(scale, x,", "unknown signature (scale, x, loud)"),
+    "keyword": ("loud=", "quiet=", "unknown signature (x, quiet)"),
+    "no function": ("def negate", "double = 3\n    def negate", "could not wrap"),
+}
+
+
+@pytest.fixture
+def toy(sandbox):
+    sandbox.package("toy", "1.2.0")
+    sandbox.write("toy/maths.py", MATHS)
+    sandbox.write("toy/user.py", "from toy.maths import double, double as renamed")
+    sandbox.write("plugin.py", PLUGIN)
+    return sandbox
+
+
+@pytest.mark.parametrize("imports", ["plugin, toy.user", "toy.user, plugin"])
+def test_either_order_of_imports(toy, imports):
+    toy.run(f"""
+        import {imports}
+        assert toy.maths.double(2) == toy.user.double(2) == toy.user.renamed(2) == 4
+        assert toy.maths.Table.one() == toy.maths.Table().one() == 1
+        assert plugin.state() == plugin.state("static") == "applied"
+    """)
+
+
+def test_waits_for_its_module(toy):
+    toy.run("""
+        import sys, plugin
+        assert plugin.state() == "waiting" and "toy.maths" in plugin.reason()
+        assert "toy" not in sys.modules
+    """)
+
+
+def test_alias_made_in_an_import_cycle(toy):
+    toy.write("toy/maths.py", MATHS + "\n    import toy.user\n")
+    toy.run("import plugin, toy.maths; assert toy.user.double(2) == 4")
+
+
+def test_plugin_imported_in_the_middle_of_its_target(toy):
+    toy.write("toy/maths.py", "\n    import plugin\n    early = plugin.state()" + MATHS)
+    log = toy.run("""
+        import toy.user, plugin
+        assert toy.maths.early == "waiting"
+        assert toy.user.double(2) == 4 and plugin.state() == "applied"
+    """)
+    assert "not in force" not in log
+
+
+@pytest.mark.parametrize(
+    "again",
+    [
+        "importlib.reload(plugin)",
+        "importlib.reload(toy.maths)",
+        "importlib.reload(toy.maths); importlib.reload(toy.maths)",
+        "del sys.modules['toy.maths']; import toy.maths",
+        "[sys.modules.pop(n) for n in list(sys.modules) if n.startswith(('mcore', 'plugin'))]",
+    ],
+)
+def test_applies_once_whatever_is_loaded_again(toy, again):
+    toy.run(f"""
+        import importlib, sys, plugin, toy.user
+        {again}
+        import plugin
+        assert toy.maths.double(2) == toy.user.double(2) == 4
+        assert plugin.state() == "applied"
+    """)
+
+
+def test_replacement_is_a_plain_function_like_the_original(toy):
+    toy.run("""
+        import inspect, pickle, types, plugin
+        from toy.maths import double
+        assert type(double) is types.FunctionType
+        assert str(inspect.signature(double)) == "(x, *, loud=False)"
+        assert (double.__name__, double.__doc__) == ("double", "Twice x.")
+        assert pickle.loads(pickle.dumps(double)) is double
+        assert double.__wrapped__(2) == 3
+    """)
+
+
+def test_logs_one_line_when_it_first_acts(toy):
+    assert toy.run("import plugin, toy.maths") == ""
+    log = toy.run("import plugin, toy.maths; toy.maths.double(1); toy.maths.double(2)")
+    assert log == "mcore-fixes: add-one: added one\n"
+
+
+@pytest.mark.parametrize(
+    "replacement, state",
+    [
+        ("lambda x: 0", "failed"),
+        ("ours.__wrapped__", "failed"),
+        ("functools.wraps(ours)(lambda x: 0)", "failed"),
+        ("functools.wraps(ours)(lambda x: ours(x))", "applied"),
+        ("wrapt.FunctionWrapper(ours, lambda f, _, a, k: f(*a, **k))", "applied"),
+    ],
+)
+def test_applied_means_in_force_now(toy, replacement, state):
+    toy.run(f"""
+        import functools, wrapt, plugin, toy.maths
+        ours = toy.maths.double
+        toy.maths.double = {replacement}
+        assert plugin.state() == {state!r}
+        assert ("replaced" in plugin.reason()) == {state == "failed"}
+        toy.maths.double = ours
+        assert plugin.state() == "applied"
+    """)
+
+
+def test_module_that_bypassed_the_hooks(toy):
+    toy.run("""
+        import sys, types, plugin
+        sys.modules["toy.maths"] = types.ModuleType("toy.maths")
+        assert plugin.state() == "failed"
+    """)
+
+
+@pytest.mark.parametrize("imports", ["plugin, toy.maths", "toy.maths, plugin"])
+@pytest.mark.parametrize("breakage", BREAKAGES)
+def test_failure_warns_and_spares_the_other_fixes(toy, breakage, imports):
+    old, new, reason = BREAKAGES[breakage]
+    toy.write("toy/maths.py", MATHS.replace(old, new))
+    log = toy.run(f"""
+        import {imports}
+        assert plugin.state() == "failed" and {reason!r} in plugin.reason()
+        assert toy.maths.negate(1) == -1
+    """)
+    assert log.count("add-one is not in force") == 1
+
+
+def test_module_that_has_moved_is_a_failure(toy):
+    (toy.folder / "toy/maths.py").unlink()
+    log = toy.run("import plugin, toy; assert plugin.state() == 'failed'")
+    assert "there is no module toy.maths" in log
+
+
+def test_strict_error_gets_past_except_importerror_every_time(toy):
+    toy.write("toy/maths.py", MATHS.replace("def double", "def twice"))
+    code = """
+        import plugin
+        errors = []
+        for attempt in range(2):
+            try:
+                try:
+                    import toy.maths
+                except ImportError:
+                    pass
+            except RuntimeError as error:
+                errors.append(str(error))
+        assert len(errors) == 2 and "add add-one to MCORE_FIXES_DISABLE" in errors[1], errors
+    """
+    toy.run(code, MCORE_FIXES_STRICT="1")
+    toy.run("import plugin, toy.maths", MCORE_FIXES_STRICT="0")
+
+
+def test_nothing_to_wrap_in_an_unaffected_release(toy):
+    toy.package("toy", "1.4.0")
+    toy.write("toy/maths.py", MATHS.replace("def double", "def twice"))
+    code = "import plugin, toy.maths; assert plugin.state() == 'not needed'"
+    assert toy.run(code, MCORE_FIXES_STRICT="1") == ""
+
+
+def test_older_release_is_left_alone(toy):
+    toy.package("toy", "0.9.0")
+    toy.run("""
+        import plugin, toy.maths
+        assert toy.maths.double(2) == 3 and plugin.state() == "not needed"
+    """)
+
+
+def test_newer_release_is_wrapped_and_called_untested(toy):
+    toy.package("toy", "2.0.0")
+    toy.run("""
+        import plugin, toy.maths
+        assert toy.maths.double(2) == 4 and "untested on toy 2.0.0" in plugin.reason()
+    """)
+
+
+def test_release_that_states_no_usable_version(toy):
+    toy.write("toy/package_info.py", "MAJOR = 1\nMINOR = 2\nPATCH = 0\nPRE_RELEASE = 'ours'")
+    toy.run("import plugin, toy.maths; assert toy.maths.double(2) == 4; plugin.status()")
+
+
+@pytest.mark.parametrize(
+    "typed, off",
+    [
+        ("add-one", ["add-one"]),
+        (" ADD_one , Flip_Sign,", ["add-one", "flip-sign"]),
+        ("All", ["add-one", "flip-sign"]),
+        ("", []),
+    ],
+)
+def test_disable(toy, typed, off):
+    code = f"""
+        import plugin, toy.maths
+        assert [i for i in ("add-one", "flip-sign") if plugin.state(i) == "disabled"] == {off}
+        assert toy.maths.double(2) == {3 if off else 4}
+    """
+    toy.run(code, MCORE_FIXES_DISABLE=typed)
+
+
+def test_rebinding_wakes_no_lazy_module(toy):
+    toy.run("""
+        import sys, types, toy.user
+
+        class Lazy(types.ModuleType):
+            def __getattribute__(self, name):
+                raise SystemExit("woken")
+
+        sys.modules.update(lazy=Lazy("lazy"), blocked=None)
+        import plugin
+        del sys.modules["lazy"]
+        assert toy.user.double(2) == 4
+    """)
