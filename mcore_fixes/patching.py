@@ -63,6 +63,11 @@ def survey(fixes: Sequence[Fix], found: Sequence[Tree]) -> list[Entry]:
 
 def _entry(fix: Fix, tree: Tree) -> Entry:
     if not fix.affected[tree.project].include(tree.version):
+        # A checkout of main has the next release's number long before it has that one's fixes.
+        major, minor = projects.minor(tree.version)
+        earlier = bundle.patch_for(fix, tree.project, f"{major}.{max(minor - 1, 0)}")
+        if earlier and (entry := _fit(fix, tree, earlier)).state != CONFLICT:
+            return entry
         return Entry(fix, tree, NOT_NEEDED, detail=f"it is for {fix.affected[tree.project]}")
     patch = bundle.patch_for(fix, tree.project, tree.version)
     if patch is None:
@@ -70,6 +75,10 @@ def _entry(fix: Fix, tree: Tree) -> Entry:
         info = projects.PROJECTS[tree.project].package.replace(".", "/") + "/package_info.py"
         detail = f"{info} says {tree.version}, and there are patches for {known} only"
         return Entry(fix, tree, NO_PATCH, detail=detail)
+    return _fit(fix, tree, patch)
+
+
+def _fit(fix: Fix, tree: Tree, patch: Patch) -> Entry:
     try:
         patched_files(tree.root, [patch], reverse=True)
         return Entry(fix, tree, APPLIED, patch)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
+from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -105,14 +105,19 @@ def layers(function: Any) -> list[Any]:
     found = [function]
     while hasattr(function, "__wrapped__") and len(found) < 100:
         inner = function.__wrapped__
-        if type(function) is FunctionType:
-            used = inspect.getclosurevars(function)
-            held = [*used.nonlocals.values(), *used.globals.values()]
-            if not any(value is inner for value in held):
-                break
+        if type(function) is FunctionType and not _refers_to(function, inner):
+            break
         found.append(inner)
         function = inner
     return found
+
+
+def _refers_to(function: Function, other: Any) -> bool:
+    held = [function.__globals__.get(name) for name in function.__code__.co_names]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # an empty cell
+            held.append(cell.cell_contents)
+    return any(value is other for value in held)
 
 
 def _of_target(target: Target) -> Outcome:

@@ -19,16 +19,22 @@ ID = "expert-grad-group"
 def wrap(original: Function) -> Function:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        if getattr(self, "is_expert", True):  # GroupedMLP has no such flag
+        if getattr(self, "is_expert", original.__qualname__ == "GroupedMLP.__init__"):
             _use_expert_groups(self)
 
     return __init__
 
 
 def _use_expert_groups(layer: Any) -> None:
-    tp = layer.config.tensor_model_parallel_size
-    expert_tp = getattr(layer.config, "expert_tensor_parallel_size", tp)
-    if expert_tp == tp:
+    from megatron.core import parallel_state as state
+
+    # Groups, since a config whose TP was set after it was made has a stale expert TP.
+    group, tp = getattr(layer, "tp_group", None), layer.config.tensor_model_parallel_size
+    if state.model_parallel_is_initialized():
+        expert_tp = group.size() if group else state.get_expert_tensor_parallel_world_size()
+        if expert_tp in (tp, state.get_tensor_model_parallel_world_size()):
+            return
+    elif not group or (expert_tp := group.size()) == tp:
         return
     for parameter in layer.parameters(recurse=False):
         if not getattr(parameter, "allreduce", True):

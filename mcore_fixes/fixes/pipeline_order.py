@@ -25,14 +25,14 @@ SAID = "an activation and a gradient go to the same peer; sent the activation fi
 def wrap_data(original: Function) -> Function:
     require_crossed_messages(original)
 
-    def _batched_p2p_ops(**kwargs: Any) -> Any:
+    def _batched_p2p_ops(*args: Any, **kwargs: Any) -> Any:
         forward, backward = kwargs.get("tensor_send_next"), kwargs.get("tensor_send_prev")
         if forward is not None and backward is not None:
             previous, following = _neighbours(**kwargs)
             if previous == following:
                 announce(ID, SAID)
                 kwargs.update(tensor_send_next=backward, tensor_send_prev=forward)
-        return original(**kwargs)
+        return original(*args, **kwargs)
 
     return _batched_p2p_ops
 

@@ -17,6 +17,7 @@ from ._shared import COMMUNICATE, P2P
 
 ID = "pipeline-shape"
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
+PIPELINING = f"{SCHEDULES}:forward_backward_pipelining"
 
 
 class _Run(threading.local):
@@ -32,7 +33,7 @@ run = _Run()
 def wrap_schedule(original: Function) -> Function:
     interleaved = original.__name__.endswith("_with_interleaving")
 
-    def schedule(**kwargs: Any) -> Any:
+    def schedule(*args: Any, **kwargs: Any) -> Any:
         adjust = kwargs.get("adjust_tensor_shapes_fn")
         if adjust is not None:
             kwargs["adjust_tensor_shapes_fn"] = _noting(adjust, kwargs.get("forward_only", False))
@@ -42,7 +43,7 @@ def wrap_schedule(original: Function) -> Function:
         run.checking = custom is None or type(custom) is sys.modules[P2P].P2PCommunicator
         run.interleaved, run.shapes, run.unsent = interleaved, (), ()
         try:
-            return original(**kwargs)
+            return original(*args, **kwargs)
         finally:
             vars(run).clear()
             vars(run).update(outer)
@@ -56,7 +57,8 @@ def _noting(adjust: Function, forward_only: bool) -> Function:
         to_receive, to_send = adjust(to_receive, to_send)
         # Without a backward pass Megatron has no use for the shapes to send, so a function that
         # leaves them alone may yet change what the next stage posts.
-        run.shapes = () if forward_only and list(to_send) == before else to_send
+        shapes = [to_send] if not to_send or isinstance(to_send[0], int) else list(to_send)
+        run.shapes = () if forward_only and shapes == before else shapes
         return to_receive, to_send
 
     return adjust_tensor_shapes
@@ -121,8 +123,8 @@ FIX = Fix(
     "sends it. It should raise an error that names both shapes.",
     targets=[
         Target(wrap_communicate, *COMMUNICATE),
-        Target(wrap_schedule, f"{SCHEDULES}:forward_backward_pipelining_with_interleaving()"),
-        Target(wrap_schedule, f"{SCHEDULES}:forward_backward_pipelining_without_interleaving()"),
+        Target(wrap_schedule, f"{PIPELINING}_with_interleaving(*, forward_only)"),
+        Target(wrap_schedule, f"{PIPELINING}_without_interleaving(*, forward_only)"),
         Target(wrap_get_tensor_shapes, f"{SCHEDULES}:get_tensor_shapes()"),
         Target(wrap_forward_step, f"{SCHEDULES}:forward_step()"),
     ],

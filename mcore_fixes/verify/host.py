@@ -24,6 +24,8 @@ class Host:
         self._folder = folder
         # Compiling Megatron's fused functions would take longer than all the rest.
         self._environment = {**os.environ, **placement.environment, "TORCHDYNAMO_DISABLE": "1"}
+        # With this and another working folder, it imports the very packages that we report on.
+        self._environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         if not plugin:
             self._environment[settings.DISABLE] = "all"
         if placement.backend == "gloo":
@@ -43,6 +45,7 @@ class Host:
             self._process = subprocess.Popen(
                 [*command, str(theirs.fileno()), self._placement.backend],
                 env=self._environment,
+                cwd=self._folder,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,

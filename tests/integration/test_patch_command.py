@@ -91,6 +91,12 @@ def test_all_or_nothing(tree, patch, spoil):
     assert snapshot(tree) == before
 
 
+def test_checkout_whose_number_is_ahead_of_its_fixes(tree, patch):
+    info = tree / "megatron/core/package_info.py"
+    info.write_text(info.read_text().replace("MINOR = 16", "MINOR = 19"))
+    assert "not applied" in patch("list", "reduce-noncontiguous")
+
+
 def test_failure_while_writing_is_rolled_back(tree, patch, monkeypatch):
     before, replace, calls = snapshot(tree), os.replace, []
 

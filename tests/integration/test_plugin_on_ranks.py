@@ -48,6 +48,6 @@ def test_key_order_is_logged_only_if_the_ranks_differ(outcomes):
 
 
 def test_old_weights_load_and_old_optimizer_state_is_refused(outcomes):
-    for weights_load, error in outcomes("expert_checkpoint"):
+    for weights_load, from_fixed_run, from_unfixed_run in outcomes("expert_checkpoint"):
         assert weights_load
-        assert error is not None
+        assert from_fixed_run is None and from_unfixed_run is not None

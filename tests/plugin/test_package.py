@@ -1,8 +1,10 @@
 """The real fixes, without the real frameworks."""
 
 import json
+from pathlib import Path
 
 import pytest
+import wrapt
 
 from mcore_fixes.fixes import FIXES
 from mcore_fixes.ranks import differences
@@ -17,6 +19,20 @@ def test_import_loads_no_framework_and_none_of_the_tools(sandbox):
         assert not tools, tools
         assert {found["state"] for found in mcore_fixes.status().values()} == {"waiting"}
     """)
+
+
+def test_autoload_finds_a_wrapt_that_is_not_on_the_path_yet(sandbox):
+    later, root = Path(wrapt.__file__).parents[1], Path(__file__).parents[2]
+    code = f"""
+import site, sys
+site.getsitepackages = lambda: [{str(later)!r}]
+sys.path.append({str(root / "autoload")!r})
+before = list(sys.path)
+import _mcore_fixes_autoload
+assert "mcore_fixes" in sys.modules and sys.path == before
+"""
+    done = sandbox.python("-S", "-c", code)
+    assert done.returncode == 0, done.stderr
 
 
 def test_unknown_id_in_the_disable_list(sandbox):

@@ -35,7 +35,7 @@ logging.getLogger("mcore_fixes").addHandler(handler)
 def error_of(function, *args):
     try:
         function(*args)
-    except (RuntimeError, ValueError, KeyError) as error:
+    except (RuntimeError, TypeError) as error:
         return str(error)
     return None
 
@@ -118,7 +118,8 @@ def expert_checkpoint():
     old_model, old_adam = build()
     model.load_state_dict(old_model.state_dict())
     weights_load = all(map(torch.equal, model.parameters(), old_model.parameters()))
-    return weights_load, error_of(adam.load_state_dict, old_adam.state_dict())
+    errors = [error_of(adam.load_state_dict, saver.state_dict()) for saver in (adam, old_adam)]
+    return weights_load, *errors
 
 
 CHECKS = [

@@ -19,6 +19,11 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import experts
 from tests.unit_tests.test_utilities import Utils
 
+needs_the_fault = pytest.mark.skipif(
+    'expert_tp_group' in inspect.signature(param_is_not_tensor_parallel_duplicate).parameters,
+    reason='this release has its own cure, which gets this case wrong',
+)
+
 
 class Expert(torch.nn.Module):
     def __init__(self, config, bias, is_expert=True):
@@ -80,10 +85,7 @@ class TestExpertGradGroup:
         total = sum(rank + 1 for rank in range(Utils.rank % step, Utils.world_size, step))
         assert gradients == {'up.weight': [4 * total], 'down.weight': [4 * total]}
 
-    @pytest.mark.skipif(
-        'expert_tp_group' in inspect.signature(param_is_not_tensor_parallel_duplicate).parameters,
-        reason='this release has the expert groups, and sums a row-parallel bias twice with them',
-    )
+    @needs_the_fault
     def test_biases_count_once(self):
         expert = Expert(make_config(2, 1, sequence_parallel=True), bias=True)
         gradients = reduced_gradients(expert)
@@ -96,6 +98,12 @@ class TestExpertGradGroup:
     def test_other_layers_keep_the_dense_group(self, expert_tp, is_expert):
         layers = Expert(make_config(2, expert_tp), bias=False, is_expert=is_expert)
         assert all(p.allreduce for p in layers.parameters())
+
+    @needs_the_fault
+    def test_stale_config_keeps_the_dense_group(self):
+        config = make_config(2, 2)
+        config.expert_tensor_parallel_size = 1  # as after setting TP on a finished config
+        assert all(p.allreduce for p in Expert(config, bias=False).parameters())
 
     @pytest.mark.skipif(not hasattr(experts, 'GroupedMLP'), reason='this release has no GroupedMLP')
     @pytest.mark.parametrize('expert_tp', [1, 2])

@@ -168,6 +168,16 @@ class TestRunsThatWork:
         adjust = adjusted((3, 5, 7))
         run(make_stages(), [(3, 5, 7)] * 3, forward_only, adjust_tensor_shapes_fn=adjust)
 
+    @pytest.mark.skipif(
+        not hasattr(p2p_communication, 'is_single_shape'), reason='not in this release'
+    )
+    @both_modes
+    def test_adjusted_to_a_bare_shape(self, forward_only):
+        def adjust(to_receive, to_send):
+            return (3, 5, 7), (3, 5, 7) if is_first_stage() else None
+
+        run(make_stages(), [(3, 5, 7)] * 3, forward_only, adjust_tensor_shapes_fn=adjust)
+
     @needs_adjusting
     def test_only_the_receiver_is_adjusted(self):
         def adjust(to_receive, to_send):

@@ -43,7 +43,8 @@ class TestLabelSmoothing:
         Utils.initialize_model_parallel(2, 1)
         rank = parallel_state.get_tensor_model_parallel_rank()
         logits = torch.tensor([[[0.0, 1.0]], [[2.0, 5.0]]])[rank].cuda()
-        loss = vocab_parallel_cross_entropy(logits, torch.tensor([3]).cuda(), label_smoothing=0.1)
+        with torch.no_grad():
+            loss = vocab_parallel_cross_entropy(logits, torch.tensor([3]).cuda(), 0.1)
         assert loss.item() == pytest.approx(0.472, abs=5e-4)
 
     @pytest.mark.parametrize('tp', [1, 2, 4])
