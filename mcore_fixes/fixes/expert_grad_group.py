@@ -25,25 +25,28 @@ def wrap(original: Function) -> Function:
     return __init__
 
 
-def _use_expert_groups(layer: Any) -> None:
+def _odd_expert_tp(layer: Any) -> int | None:
+    """The layer's expert TP if it is not TP. By the groups, since a config can be stale."""
     from megatron.core import parallel_state as state
 
-    # Groups, since a config whose TP was set after it was made has a stale expert TP.
-    group, tp = getattr(layer, "tp_group", None), layer.config.tensor_model_parallel_size
+    group, dense = getattr(layer, "tp_group", None), {layer.config.tensor_model_parallel_size}
     if state.model_parallel_is_initialized():
-        expert_tp = group.size() if group else state.get_expert_tensor_parallel_world_size()
-        if expert_tp in (tp, state.get_tensor_model_parallel_world_size()):
-            return
-    elif not group or (expert_tp := group.size()) == tp:
+        group = group or state.get_expert_tensor_parallel_group()
+        dense.add(state.get_tensor_model_parallel_world_size())
+    return group.size() if group and group.size() not in dense else None
+
+
+def _use_expert_groups(layer: Any) -> None:
+    expert_tp = _odd_expert_tp(layer)
+    dense = [p for p in layer.parameters(recurse=False) if getattr(p, "allreduce", True)]
+    if expert_tp is None or not dense:
         return
-    for parameter in layer.parameters(recurse=False):
-        if not getattr(parameter, "allreduce", True):
-            continue
-        announce(
-            ID,
-            f"expert TP is {expert_tp} and TP is {tp} at EP=1; moved the experts' gradients to the "
-            "expert data-parallel group. Optimizer state saved without this fix will not load.",
-        )
+    announce(
+        ID,
+        f"expert TP is {expert_tp}, unlike TP, at EP=1; moved the experts' gradients to the "
+        "expert data-parallel group. Optimizer state saved without this fix will not load.",
+    )
+    for parameter in dense:
         parameter.allreduce = False
         if hasattr(parameter, "sequence_parallel"):  # the bias of a row-parallel layer
             # The expert group spans the TP ranks, so a second sum over them would count twice.
@@ -52,6 +55,8 @@ def _use_expert_groups(layer: Any) -> None:
                 # Else the gradient norm drops it as a duplicate on all but the first TP rank.
                 parameter.tensor_model_parallel = True
                 parameter.partition_dim, parameter.partition_stride = 0, 1
+    if not hasattr(layer, "tp_group") and getattr(layer, "skip_bias_add", False):
+        layer.explicit_expert_comm = True  # up to 0.12 it would also sum tokens over dense TP
 
 
 FIX = Fix(

@@ -54,8 +54,12 @@ def install() -> None:
         torch.is_autocast_enabled = lambda: torch.is_autocast_cpu_enabled()
         torch.get_autocast_gpu_dtype = lambda: torch.get_autocast_cpu_dtype()
         torch.cuda.amp.autocast = torch.cuda.amp.autocast_mode.autocast = torch.cpu.amp.autocast
+        torch.cuda.amp.autocast_mode._cast = _cast  # which apex calls
 
-    wrapt.register_post_import_hook(_one_random_stream, "megatron.core.tensor_parallel.random")
+    for package in ("megatron.core", "apex.transformer"):
+        wrapt.register_post_import_hook(_one_random_stream, f"{package}.tensor_parallel.random")
+    wrapt.register_post_import_hook(_no_cuda_compiler, "torch.utils.cpp_extension")
+    wrapt.register_post_import_hook(_plain_layer_norm, "apex.normalization.fused_layer_norm")
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -85,3 +89,28 @@ def _safe_at_beta_zero(baddbmm: Callable[..., Any]) -> Callable[..., Any]:
 
 def _one_random_stream(module: Any) -> None:
     module.CudaRNGStatesTracker.fork = lambda self, *args, **kwargs: contextlib.nullcontext()
+
+
+def _no_cuda_compiler(module: Any) -> None:
+    """megatron-core 0.15 builds an extension on import, and expects this error if it cannot."""
+
+    def load_inline(*args: Any, **kwargs: Any) -> None:
+        raise RuntimeError("there is no GPU to build for")
+
+    module.load_inline = load_inline
+
+
+def _cast(values: Any, dtype: Any) -> Any:
+    return [v.to(dtype) if torch.is_tensor(v) and v.is_floating_point() else v for v in values]
+
+
+def _plain_layer_norm(module: Any) -> None:
+    """In place of apex's kernel, which under autocast takes and returns 16 bits."""
+
+    def forward(self: Any, hidden: Any) -> Any:
+        autocast = torch.is_autocast_cpu_enabled()
+        dtype = torch.get_autocast_cpu_dtype() if autocast else self.weight.dtype
+        hidden, weight, bias = _cast(_cast([hidden, self.weight, self.bias], dtype), torch.float32)
+        return torch.layer_norm(hidden, weight.shape, weight, bias, self.eps).to(dtype)
+
+    module.MixedFusedLayerNorm.forward = forward

@@ -45,15 +45,10 @@ def _cast_if_autocast_enabled(*args):
 
 
 class MixedFusedLayerNorm(torch.nn.LayerNorm):
+    """The CUDA-on-CPU stand-in gives it its forward pass, as it does apex's own."""
+
     def __init__(self, size, eps=1e-5, **unused):
         super().__init__(size, eps)
-
-    def forward(self, hidden):
-        hidden, weight, bias = _cast_if_autocast_enabled(hidden, self.weight, self.bias)
-        normed = torch.layer_norm(
-            hidden.float(), weight.shape, weight.float(), bias.float(), self.eps
-        )
-        return normed.to(weight.dtype)
 
 
 class FusedScaleMaskSoftmax(torch.nn.Module):

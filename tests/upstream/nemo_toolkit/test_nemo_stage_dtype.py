@@ -70,6 +70,7 @@ class TestStageDtype:
         assert run_stage(0, 1, post_process, **UNFUSED)[0].dtype == torch.float32
 
     def test_fused_run_is_the_same(self, run_stage):
-        in_pipeline, alone = run_stage(0, 2, False), run_stage(0, 1, False)
+        with torch.jit.optimized_execution(False):  # or later calls round differently
+            in_pipeline, alone = run_stage(0, 2, False), run_stage(0, 1, False)
         assert in_pipeline[0].dtype == alone[0].dtype == torch.bfloat16
         assert all(map(torch.equal, in_pipeline, alone))

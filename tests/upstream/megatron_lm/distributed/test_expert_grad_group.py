@@ -30,14 +30,15 @@ class Expert(torch.nn.Module):
         super().__init__()
         self.config = config
         common = {'config': config, 'init_method': torch.nn.init.ones_, 'bias': bias}
-        self.up = ColumnParallelLinear(4, 4, is_expert=is_expert, **common)
-        self.down = RowParallelLinear(
-            4, 4, is_expert=is_expert, input_is_parallel=True, skip_bias_add=True, **common
-        )
+        common.update(is_expert=is_expert, skip_bias_add=True)
+        self.up = ColumnParallelLinear(4, 4, **common)
+        self.down = RowParallelLinear(4, 4, input_is_parallel=True, **common)
 
     def forward(self, inputs):
-        output, bias = self.down(self.up(inputs)[0])
-        return output if bias is None else output + bias
+        for layer in (self.up, self.down):
+            output, bias = layer(inputs)
+            inputs = output if bias is None else output + bias
+        return inputs
 
 
 def make_config(tp, expert_tp, ep=1, **options):
@@ -84,6 +85,13 @@ class TestExpertGradGroup:
         step = expert_tp * ep
         total = sum(rank + 1 for rank in range(Utils.rank % step, Utils.world_size, step))
         assert gradients == {'up.weight': [4 * total], 'down.weight': [4 * total]}
+
+    def test_replicas_keep_their_tokens_apart(self):
+        expert = Expert(make_config(2, 1), bias=False).cuda()
+        inputs = torch.full((1, 1, 4), Utils.rank + 1.0).cuda().requires_grad_()
+        output = expert(inputs)
+        output.backward(inputs.detach())
+        assert torch.equal(output, 16 * inputs) and torch.equal(inputs.grad, 16 * inputs)
 
     @needs_the_fault
     def test_biases_count_once(self):
