@@ -1,8 +1,11 @@
-"""What a fix declares. The engine, `verify`, `patch` and the docs all read these records."""
+"""What a fix declares. The engine, `verify`, `patch` and the docs all read these records.
+
+They are plain classes, since named tuples are slow to make and the plugin's import must be quick.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 from . import projects
 
@@ -51,11 +54,11 @@ class Target:
         self.project = projects.owner(self.places[0].module)
 
 
-class Releases(NamedTuple):
+class Releases:
     """Minor releases from `first` to `last`, or onwards if upstream still has the fault."""
 
-    first: str
-    last: str | None = None
+    def __init__(self, first: str, last: str | None = None) -> None:
+        self.first, self.last = first, last
 
     def include(self, version: str) -> bool:
         found = projects.minor(version)
@@ -68,16 +71,23 @@ class Releases(NamedTuple):
         return f"{self.first} to {self.last}" if self.last else f"{self.first} and later"
 
 
-class Fix(NamedTuple):
-    id: str
-    symptom: str
-    example: str  # the reproducer's case, with the wrong result and the right one
-    targets: list[Target]
-    affected: dict[str, Releases]  # by project
-    bug: str | None  # the public report, if there is one
-    upstream: str  # "pending", or the release that fixed it
-    every_rank: bool = True  # whether a rank without the plugin spoils the others' results
-    limit: str | None = None  # what stays wrong while the fix is in force
+class Fix:
+    def __init__(
+        self,
+        id: str,
+        symptom: str,
+        example: str,  # the reproducer's case, with the wrong result and the right one
+        targets: list[Target],
+        affected: dict[str, Releases],  # by project
+        bug: str | None,  # the public report, if there is one
+        upstream: str,  # "pending", or the release that fixed it
+        every_rank: bool = True,  # whether a rank without the plugin spoils the others' results
+        limit: str | None = None,  # what stays wrong while the fix is in force
+    ) -> None:
+        self.id, self.symptom, self.example = id, symptom, example
+        self.targets, self.affected = targets, affected
+        self.bug, self.upstream = bug, upstream
+        self.every_rank, self.limit = every_rank, limit
 
     @property
     def module_name(self) -> str:

@@ -7,14 +7,16 @@ import importlib.util
 import os
 import re
 import sys
-from typing import NamedTuple
 
 
-class Project(NamedTuple):
-    package: str
-    oldest: str  # the releases in docs/compatibility.md span `oldest` to `newest`
-    newest: str
-    version_file: str = "package_info.py"
+class Project:
+    """The releases in docs/compatibility.md span `oldest` to `newest`."""
+
+    def __init__(
+        self, package: str, oldest: str, newest: str, version_file: str = "package_info.py"
+    ) -> None:
+        self.package, self.version_file = package, version_file
+        self.oldest, self.newest = oldest, newest
 
 
 PROJECTS = {

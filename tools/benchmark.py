@@ -57,7 +57,7 @@ def medians(setup: Setup, code: str, runs: int) -> list[float]:
 def main() -> None:
     setup = setup_of("megatron-core", "0.16.1")
     for name, base in (("the newest wrapt", TORCH_2_13), ("wrapt 1.17", TORCH_2_13_OLD_PYTHON)):
-        took, memory = medians(Setup(base), IMPORT_ALONE, 21)
+        took, memory = medians(Setup(base), IMPORT_ALONE, 41)
         print(f"import mcore_fixes, beyond {name}: {took:.1f} ms, {memory:.2f} MB")
     for name, code in (("hooks in", IMPORT_EARLY), ("a late import after", IMPORT_LATE)):
         took, share = medians(setup, code, 5)

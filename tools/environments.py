@@ -7,6 +7,7 @@ share one torch.
 from __future__ import annotations
 
 import argparse
+import fcntl
 import hashlib
 import os
 import subprocess
@@ -29,18 +30,12 @@ class Base(NamedTuple):
     def interpreter(self) -> Path:
         folder = _folder(f"python-{self.python}", self.requirements)
         python = folder / "bin" / "python"
-        if not (folder / "complete").exists():
-            uv("venv", "--clear", "--python", self.python, folder)
-            uv(
-                "pip",
-                "install",
-                "--python",
-                python,
-                "pytest",
-                "packaging",
-                *self.requirements.split(),
-            )
-            (folder / "complete").touch()
+        packages = ["pytest", "packaging", *self.requirements.split()]
+        _build_once(
+            folder,
+            ["venv", "--clear", "--python", self.python, folder],
+            ["pip", "install", "--python", python, *packages],
+        )
         return python
 
 
@@ -159,10 +154,20 @@ def release(typed: str) -> tuple[str, str]:
 def release_folder(name: str, python: str) -> Path:
     """The files of `name==version`, as a wheel installs them."""
     folder = ENVS / name.replace("==", "-")
-    if not (folder / "complete").exists():
-        uv("pip", "install", "--python", python, "--no-deps", "--target", folder, name)
-        (folder / "complete").touch()
+    _build_once(
+        folder, ["pip", "install", "--python", python, "--no-deps", "--target", folder, name]
+    )
     return folder
+
+
+def _build_once(folder: Path, *commands: list[Any]) -> None:
+    ENVS.mkdir(exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the tests run in parallel
+        if not (folder / "complete").exists():
+            for command in commands:
+                uv(*command)
+            (folder / "complete").touch()
 
 
 def uv(*arguments: Any) -> None:

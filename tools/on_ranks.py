@@ -39,6 +39,10 @@ class Tally:
         if report.when == "call" or not report.passed:
             self.counts[report.outcome] += 1
         if report.failed:
+            import torch.distributed as dist
+
+            if dist.is_initialized():  # or the teardown would wait for ranks that wait for us
+                dist.destroy_process_group()
             self.failure = (
                 f"{report.when} of {report.head_line}: {report.longrepr.reprcrash.message}"
             )

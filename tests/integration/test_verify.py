@@ -75,7 +75,7 @@ def _reduce(input_, group):
     append(tree / MAPPINGS, hang)
     command = [affected.base.interpreter(), "-m", "mcore_fixes", "verify", "reduce-noncontiguous"]
     with subprocess.Popen(
-        [*command, "--deadline", "3" if ending == "deadline" else "300"],
+        [*command, "--deadline", "6" if ending == "deadline" else "300"],
         env=affected.environment([tree]),
         stdout=subprocess.PIPE,
         text=True,

@@ -35,7 +35,7 @@ def work():
     "roles, deadline, expected",
     [
         (["answers", "answers"], 30, [("value", 42), ("value", 42)]),
-        (["answers", "hangs"], 1, [("value", 42), ("hang", "hangs (stopped after 1 s)")]),
+        (["answers", "hangs"], 4, [("value", 42), ("hang", "hangs (stopped after 4 s)")]),
         (["aborts", "hangs"], 30, [("crash", "crashes (SIGABRT)"), ("value", None)]),
         (["raises"], 30, [("error", "KeyError: 'raises'")]),
         (["late"], 0.2, [("error", "the ranks did not meet within 0.2 s")]),

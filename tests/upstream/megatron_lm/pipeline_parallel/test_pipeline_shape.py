@@ -174,7 +174,7 @@ class TestRunsThatWork:
     @both_modes
     def test_adjusted_to_a_bare_shape(self, forward_only):
         def adjust(to_receive, to_send):
-            return (3, 5, 7), (3, 5, 7) if is_first_stage() else None
+            return [(3, 5, 7)], (3, 5, 7) if is_first_stage() else None
 
         run(make_stages(), [(3, 5, 7)] * 3, forward_only, adjust_tensor_shapes_fn=adjust)
 
