@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import email
+import email.policy
 import re
 from pathlib import Path
 
@@ -51,7 +51,7 @@ def export(fix: Fix, release: str | None, output: Path) -> list[Path]:
         f"--- /dev/null\n+++ b/{test_path}\n@@ -0,0 +1,{len(lines)} @@\n"
         + "".join(f"+{line}\n" for line in lines)
     )
-    message = email.message_from_string(header)
+    message = email.message_from_string(header, policy=email.policy.default)  # unfolds the subject
     description = (
         f"# {message['Subject'].replace('[PATCH] ', '')}\n\n{message.get_payload()}\n\n"
         f"## Reproducer\n\n{fix.example}\n\n"
