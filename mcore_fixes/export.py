@@ -35,7 +35,7 @@ def export(fix: Fix, release: str | None, output: Path) -> list[Path]:
     if not known:
         raise PatchError(f"{fix.id} has no patch: in {project} it is the plugin's alone.")
     release = release or known[-1]
-    patch = bundle.patch_for(fix, project, release)
+    patch = bundle.patch_for(fix, bundle.series(project), bundle.release_of(release))
     if patch is None:
         raise PatchError(f"{fix.id} has no patch for {release}. Choose one of {', '.join(known)}.")
 

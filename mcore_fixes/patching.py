@@ -5,27 +5,58 @@ from __future__ import annotations
 import os
 import shutil
 import stat
-import subprocess
-import tempfile
-from contextlib import ExitStack
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
-from . import bundle, projects
+from . import bundle, projects, replacing, stack
 from .bundle import Patch, PatchError
 from .fix import Fix
 
 APPLIED = "applied"
+OUTDATED = "outdated"  # as one of our earlier releases applied it
 NOT_APPLIED = "not applied"
 CONFLICT = "conflict"
 NOT_NEEDED = "not needed"
 NO_PATCH = "no patch"
 
 
-class Tree(NamedTuple):
+@dataclass(frozen=True)
+class Tree:
+    """A project's source, as it is when first looked at."""
+
     project: str
     root: Path  # the folder that holds the top package, to which a patch's paths are relative
     version: str
+
+    @property
+    def folder(self) -> Path:
+        return self.root.joinpath(*projects.PROJECTS[self.project].package.split("."))
+
+    @property
+    def releases(self) -> list[str]:
+        """A checkout of main has the next release's number long before it has that one's fixes."""
+        major, minor = projects.minor(self.version)
+        return [f"{major}.{minor}", f"{major}.{max(minor - 1, 0)}"]
+
+    @cached_property
+    def patches(self) -> list[Patch]:
+        """Those that may be in it or may fit it, in the order of the series."""
+        every = [*bundle.superseded(self.project), *bundle.series(self.project)]
+        own = [patch for patch in every if self.releases[0] in patch.releases]
+        covered = {patch.fix_id for patch in own}
+        earlier = [p for p in every if self.releases[1] in p.releases and p.fix_id not in covered]
+        return sorted(own + earlier, key=lambda patch: patch.path.name[:4])
+
+    @cached_property
+    def files(self) -> stack.Files:
+        return read(self.root, self.patches)
+
+    @cached_property
+    def peeled(self) -> tuple[stack.Files, list[Patch]]:
+        return stack.peel(self.files, self.patches)
 
 
 class Entry(NamedTuple):
@@ -34,6 +65,11 @@ class Entry(NamedTuple):
     state: str
     patch: Patch | None = None
     detail: str = ""
+
+
+def read(root: Path, patches: Sequence[Patch]) -> stack.Files:
+    names = {name for patch in patches for name in patch.files if (root / name).is_file()}
+    return {name: (root / name).read_bytes() for name in names}
 
 
 def trees(target: Path | None) -> list[Tree]:
@@ -57,38 +93,60 @@ def trees(target: Path | None) -> list[Tree]:
     return found
 
 
+@contextmanager
+def opened(found: Sequence[Tree], to_change: bool) -> Iterator[None]:
+    """Keep other commands out of the trees, and first deal with one that was killed in them."""
+    with replacing.locked(tree.folder for tree in found):
+        for tree in found:
+            if to_change:
+                names = {name for patch in tree.patches for name in patch.files}
+                replacing.recover(tree.folder, (tree.root / name for name in names))
+            elif replacing.is_unfinished(tree.folder):
+                raise PatchError(
+                    f"a `patch apply` or `patch revert` was killed while it changed {tree.folder}. "
+                    "Run it again."
+                )
+        yield
+
+
 def survey(fixes: Sequence[Fix], found: Sequence[Tree]) -> list[Entry]:
+    require_git()
     return [_entry(fix, tree) for tree in found for fix in fixes if tree.project in fix.affected]
 
 
+def require_git() -> None:
+    if not shutil.which("git"):
+        raise PatchError(
+            "git applies the patches, and is not on the PATH. Install it, or use the plugin "
+            "(import mcore_fixes), which needs no patch."
+        )
+
+
 def _entry(fix: Fix, tree: Tree) -> Entry:
-    if not fix.affected[tree.project].include(tree.version):
-        # A checkout of main has the next release's number long before it has that one's fixes.
-        major, minor = projects.minor(tree.version)
-        earlier = bundle.patch_for(fix, tree.project, f"{major}.{max(minor - 1, 0)}")
-        if earlier and (entry := _fit(fix, tree, earlier)).state != CONFLICT:
-            return entry
-        return Entry(fix, tree, NOT_NEEDED, detail=f"it is for {fix.affected[tree.project]}")
-    patch = bundle.patch_for(fix, tree.project, tree.version)
-    if patch is None:
-        known = ", ".join(bundle.releases_with_patch(fix, tree.project))
-        info = projects.PROJECTS[tree.project].package.replace(".", "/") + "/package_info.py"
-        detail = f"{info} says {tree.version}, and there are patches for {known} only"
-        return Entry(fix, tree, NO_PATCH, detail=detail)
-    return _fit(fix, tree, patch)
-
-
-def _fit(fix: Fix, tree: Tree, patch: Patch) -> Entry:
+    clean, present = tree.peeled
+    is_affected = fix.affected[tree.project].include(tree.version)
+    current = [patch for patch in tree.patches if not patch.is_superseded]
+    patch = bundle.patch_for(fix, current, tree.releases[0 if is_affected else 1])
+    for found in (each for each in present if each.fix_id == fix.id):
+        if found.is_superseded:
+            detail = f"as mcore-fixes {found.path.parent.name} had it; `patch apply` renews it"
+            return Entry(fix, tree, OUTDATED, patch, detail)
+        return Entry(fix, tree, APPLIED, found)
     try:
-        patched_files(tree.root, [patch], reverse=True)
-        return Entry(fix, tree, APPLIED, patch)
-    except PatchError:
-        pass
-    try:
-        patched_files(tree.root, [patch], reverse=False)
-        return Entry(fix, tree, NOT_APPLIED, patch)
+        if patch:
+            stack.applied(stack.base_of(patch, clean, tree.patches), patch)
+            return Entry(fix, tree, NOT_APPLIED, patch)
     except PatchError as error:
-        return Entry(fix, tree, CONFLICT, patch, str(error))
+        if is_affected:
+            return Entry(fix, tree, CONFLICT, patch, f"in {tree.root}, {error}")
+    if not is_affected:
+        releases = fix.affected[tree.project]
+        caveat = "; the fault may be there" if releases.start_after(tree.version) else ""
+        return Entry(fix, tree, NOT_NEEDED, detail=f"it is for {releases}{caveat}")
+    known = ", ".join(bundle.releases_with_patch(fix, tree.project))
+    info = projects.PROJECTS[tree.project].package.replace(".", "/") + "/package_info.py"
+    detail = f"{info} says {tree.version}, and there are patches for {known} only"
+    return Entry(fix, tree, NO_PATCH, detail=detail)
 
 
 def change(entries: Sequence[Entry], reverse: bool, dry_run: bool = False) -> list[Entry]:
@@ -100,65 +158,36 @@ def change(entries: Sequence[Entry], reverse: bool, dry_run: bool = False) -> li
             + "Nothing was changed. Name the other fixes to go on without these, or use the "
             "plugin (import mcore_fixes), which needs no patch."
         )
-    due = [entry for entry in entries if entry.state == (APPLIED if reverse else NOT_APPLIED)]
-    contents: dict[Path, bytes] = {}
-    for tree in dict.fromkeys(entry.tree for entry in due):
-        patches = sorted((e.patch for e in due if e.tree == tree and e.patch), reverse=reverse)
-        for patch in patches:
-            for name in patch.files:
-                _require_writable(tree.root / name, patch)
-        contents.update(patched_files(tree.root, patches, reverse))
+    due = [e for e in entries if e.state in (OUTDATED, APPLIED if reverse else NOT_APPLIED)]
+    contents = {
+        tree.folder: _changed_files(tree, [entry for entry in due if entry.tree == tree], reverse)
+        for tree in dict.fromkeys(entry.tree for entry in due)
+    }
     if not dry_run:
-        _replace_all(contents)
+        replacing.replace_all(contents)
     return due
 
 
-def patched_files(root: Path, patches: Sequence[Patch], reverse: bool) -> dict[Path, bytes]:
-    """What the files would hold after `patches`. Works on copies, and changes nothing."""
-    names = {name for patch in patches for name in patch.files}
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in names:
-            if not (root / name).is_file():
-                raise PatchError(f"{root / name} does not exist")
-            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(root / name, Path(scratch, name))
-        # Inside some other repository git would skip our paths, so give it none, and no settings.
-        isolated = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1"}
-        isolated["GIT_DIR"] = os.path.join(scratch, "no-repository")
-        for patch in patches:
-            command = ["git", "apply", *(["--reverse"] if reverse else []), str(patch.path)]
-            done = subprocess.run(
-                command, cwd=scratch, env=isolated, capture_output=True, text=True
-            )
-            if done.returncode:
-                why = done.stderr.strip().replace("error: ", "").replace("\n", "; ")
-                raise PatchError(f"{patch.path.name} does not fit the files in {root} ({why})")
-        return {root / name: Path(scratch, name).read_bytes() for name in names}
+def _changed_files(tree: Tree, due: Sequence[Entry], reverse: bool) -> dict[Path, bytes]:
+    clean, present = tree.peeled
+    wanted = [patch for patch in present if all(patch.fix_id != entry.fix.id for entry in due)]
+    wanted += [entry.patch for entry in due if entry.patch and not reverse]
+    try:
+        files = stack.build(clean, [p for p in tree.patches if p in wanted], tree.patches)
+    except PatchError as error:
+        raise PatchError(f"{error}.\nNothing was changed.") from None
+    changed = [name for name, content in files.items() if content != tree.files[name]]
+    for name in changed:
+        ids = {patch.fix_id for patch in (*present, *wanted) if name in patch.files}
+        _require_writable(tree.root / name, ", ".join(e.fix.id for e in due if e.fix.id in ids))
+    return {tree.root / name: files[name] for name in changed}
 
 
-def _require_writable(path: Path, patch: Patch) -> None:
-    for each in (path, path.parent):
+def _require_writable(path: Path, fix_ids: str) -> None:
+    for each in (path, path.resolve().parent):
         # By the mode too, since root may write where someone meant nothing to be written.
         if not os.access(each, os.W_OK) or not each.stat().st_mode & stat.S_IWUSR:
             raise PatchError(
-                f"{patch.fix_id}: cannot change {path}, because {each} is read-only.\n"
+                f"{fix_ids}: cannot change {path}, because {each} is read-only.\n"
                 "Nothing was changed. Make it writable, or use the plugin (import mcore_fixes)."
             )
-
-
-def _replace_all(contents: dict[Path, bytes]) -> None:
-    """Put new files in place of the old, which may be hard links into an installer's cache."""
-    with ExitStack() as clean_up:
-        staged = {}
-        for path, content in contents.items():
-            folder = tempfile.TemporaryDirectory(prefix=".mcore-fixes-", dir=path.parent)
-            old, new = (Path(clean_up.enter_context(folder), "old"), Path(folder.name, "new"))
-            shutil.copy2(path, old)
-            new.write_bytes(content)
-            shutil.copymode(path, new)
-            staged[path] = old, new
-        with ExitStack() as undo:
-            for path, (old, new) in staged.items():
-                os.replace(new, path)
-                undo.callback(os.replace, old, path)
-            undo.pop_all()

@@ -15,7 +15,8 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
-from mcore_fixes import projects
+from mcore_fixes import projects, states
+from mcore_fixes.fix import Fix
 
 ROOT = Path(__file__).parents[1]
 ENVS = ROOT / ".envs"
@@ -149,6 +150,23 @@ def release(typed: str) -> tuple[str, str]:
             f"write PROJECT==VERSION, with one of {', '.join(RELEASES)}"
         )
     return project, version
+
+
+def fix(typed: str) -> Fix:
+    return states.fixes[typed]
+
+
+def with_patch(fix: Fix, project: str) -> list[str]:
+    span = {
+        "megatron-core": ((0, 14), (9, 0)),
+        "megatron-fsdp": ((0, 0), (9, 0)),
+        "nemo-toolkit": ((1, 15), (1, 15)),
+    }.get(project)
+    return [
+        v
+        for v in RELEASES[project].split()
+        if span and span[0] <= projects.minor(v) <= span[1] and fix.affected[project].include(v)
+    ]
 
 
 def release_folder(name: str, python: str) -> Path:

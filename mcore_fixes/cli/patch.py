@@ -6,24 +6,30 @@ from argparse import Namespace
 
 from .. import bundle, export, patching, projects, states
 from ..bundle import PatchError
+from .output import say
 
 
 def list_(arguments: Namespace) -> int:
     if arguments.target is None and not any(map(bundle.series, projects.installed())):
-        print("Nothing to patch is installed. The bundle has:")
+        say("Nothing to patch is installed. The bundle has:")
         for fix in arguments.fixes or states.fixes.values():
             for project in fix.affected:
                 releases = ", ".join(bundle.releases_with_patch(fix, project)) or "(plugin only)"
-                print(f"{fix.id:<25}{project} {releases}")
+                say(f"{fix.id:<25}{project} {releases}")
         return 0
-    for entry in _survey(arguments):
+    trees = patching.trees(arguments.target)
+    with patching.opened(trees, to_change=False):
+        entries = _survey(arguments, trees)
+    for entry in entries:
         _show(entry, entry.state)
     return 0
 
 
 def change(arguments: Namespace) -> int:
-    entries = _survey(arguments)
-    changed = patching.change(entries, arguments.reverse, arguments.dry_run)
+    trees = patching.trees(arguments.target)
+    with patching.opened(trees, to_change=not arguments.dry_run):
+        entries = _survey(arguments, trees)
+        changed = patching.change(entries, arguments.reverse, arguments.dry_run)
     done = "reverted" if arguments.reverse else "would apply" if arguments.dry_run else "applied"
     for entry in entries:
         unchanged = "already applied" if entry.state == patching.APPLIED else entry.state
@@ -33,14 +39,14 @@ def change(arguments: Namespace) -> int:
 
 def export_(arguments: Namespace) -> int:
     for path in export.export(arguments.fix, arguments.release, arguments.output):
-        print(path)
+        say(path)
     return 0
 
 
-def _survey(arguments: Namespace) -> list[patching.Entry]:
+def _survey(arguments: Namespace, trees: list[patching.Tree]) -> list[patching.Entry]:
     named = {fix.id for fix in arguments.fixes}
     fixes = [fix for fix in states.fixes.values() if fix.id in named or not named]
-    entries = patching.survey(fixes, patching.trees(arguments.target))
+    entries = patching.survey(fixes, trees)
     for fix in arguments.fixes:
         if all(entry.fix is not fix for entry in entries):
             owners = " or ".join(fix.affected)
@@ -52,4 +58,4 @@ def _survey(arguments: Namespace) -> list[patching.Entry]:
 
 def _show(entry: patching.Entry, state: str) -> None:
     detail = entry.detail or (entry.patch.path.name if entry.patch else "")
-    print(f"{entry.fix.id:<25}{entry.tree.project} {entry.tree.version:<9}{state:<17}{detail}")
+    say(f"{entry.fix.id:<25}{entry.tree.project} {entry.tree.version:<9}{state:<17}{detail}")

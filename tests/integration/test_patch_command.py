@@ -1,12 +1,15 @@
 """`mcore-fixes patch` on the real files of a release."""
 
 import os
+import py_compile
+import signal
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
-from mcore_fixes import export, patching
+from mcore_fixes import export, patching, stack
 from mcore_fixes.cli import main
 from mcore_fixes.fixes import FIXES
 from tools import check_patches
@@ -74,6 +77,11 @@ def read_only_folder(tree):
     return "megatron/core is read-only"
 
 
+def crlf(tree):
+    (tree / STATE).write_bytes((tree / STATE).read_bytes().replace(b"\n", b"\r\n"))
+    return "parallel_state.py has CRLF line endings"
+
+
 def unknown_release(tree):
     path = tree / "megatron/core/package_info.py"
     path.write_text(path.read_text().replace("MINOR = 16", "MINOR = 40"))
@@ -81,7 +89,7 @@ def unknown_release(tree):
 
 
 @pytest.mark.parametrize(
-    "spoil", [conflict, missing_file, read_only_file, read_only_folder, unknown_release]
+    "spoil", [conflict, missing_file, read_only_file, read_only_folder, crlf, unknown_release]
 )
 def test_all_or_nothing(tree, patch, spoil):
     named = spoil(tree)
@@ -111,10 +119,123 @@ def test_failure_while_writing_is_rolled_back(tree, patch, monkeypatch):
     assert snapshot(tree) == before
 
 
+INTERRUPTED = """
+import os, sys
+from mcore_fixes.cli import main
+
+signal, name, count, *arguments = sys.argv[1:]
+real, calls = getattr(os, name), []
+
+def then_signal(path, *more, **options):
+    real(path, *more, **options)
+    calls.extend([path] if "mcore-fixes" in str(path) else [])
+    if len(calls) == int(count):
+        calls.append(path)
+        os.kill(os.getpid(), int(signal))
+
+setattr(os, name, then_signal)
+sys.exit(main(arguments))
+"""
+
+
+def command(*arguments, **options):
+    return subprocess.Popen([sys.executable, *map(str, arguments)], text=True, **options)
+
+
+def interrupted(tree, number, *after):
+    default = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    arguments = "-c", INTERRUPTED, int(number), *after, "patch", "apply", "--target", tree
+    return command(*arguments, preexec_fn=default).wait()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_signal_just_after_a_rename_changes_nothing(tree, number):
+    before = snapshot(tree)
+    assert interrupted(tree, number, "replace", 2) == 128 + number
+    assert snapshot(tree) == before
+
+
+@pytest.mark.parametrize("after", [("chown", 3), ("replace", 1), ("replace", 5), ("unlink", 2)])
+def test_running_again_after_a_kill_finishes_the_job(tree, patch, after):
+    patch("apply")
+    patched = snapshot(tree)
+    patch("revert")
+    assert interrupted(tree, signal.SIGKILL, *after) == -signal.SIGKILL
+    if after[0] == "replace":
+        assert "was killed" in patch("list", code=1)
+    patch("apply")
+    assert snapshot(tree) == patched
+
+
+def test_kill_and_then_a_reinstall_brings_no_old_file_back(tree, patch):
+    interrupted(tree, signal.SIGKILL, "replace", 1)
+    [old] = [
+        p for p in tree.rglob(".*.mcore-fixes-*") if not list(p.parent.glob(f"{p.stem}.*-new"))
+    ]
+    replaced = old.with_name(old.stem[1:])
+    replaced.write_bytes(old.read_bytes() + b"# of a newer release\n")
+    patch("apply")
+    assert replaced.read_bytes().endswith(b"# of a newer release\n")
+
+
+def test_commands_at_once_lose_no_patch(tree, patch):
+    ids = ["pipeline-dtype", "pipeline-order", "frozen-weight-bias", "expert-grad-group"]
+    running = [command("-m", "mcore_fixes", "patch", "apply", i, "--target", tree) for i in ids]
+    assert [process.wait() for process in running] == [0] * 4
+    assert patch("apply", *ids).count("already applied") == 4
+
+
+def test_unchecked_bytecode_does_not_outlive_its_source(tree, patch):
+    mode = py_compile.PycInvalidationMode.UNCHECKED_HASH
+    for action in ("apply", "revert"):
+        compiled = py_compile.compile(tree / MAPPINGS, invalidation_mode=mode)
+        patch(action, "reduce-noncontiguous")
+        assert not os.path.exists(compiled)
+
+
+def test_symbolic_link_and_owner_stay(tree, patch, tmp_path):
+    real = (tree / MAPPINGS).rename(tmp_path / "real.py")
+    (tree / MAPPINGS).symlink_to(real)
+    owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), os.getgroups()[-1])
+    os.chown(real, *owner)
+    before = real.read_text()
+    patch("apply")
+    assert (tree / MAPPINGS).is_symlink() and real.read_text() != before
+    assert (real.stat().st_uid, real.stat().st_gid) == owner
+
+
+def test_missing_git_is_named(patch, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    assert "git applies the patches, and is not on the PATH" in patch("apply", code=1)
+
+
+def test_closed_pipe_is_no_failure(tree, patch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    arguments = "-m", "mcore_fixes", "patch", "apply", "--target", tree
+    process = command(*arguments, stdout=writer, stderr=subprocess.PIPE)
+    assert (process.communicate()[1], process.returncode) == ("", 0)
+    assert "not applied" not in patch("list")
+
+
+@pytest.mark.parametrize("action", ["apply", "revert"])
+def test_tree_that_an_earlier_release_of_ours_patched(tree, patch, action):
+    patch(action)
+    expected = snapshot(tree)
+    patch("revert")
+    [found] = patching.trees(tree)
+    old = [each for each in found.patches if each.is_superseded]
+    for name, content in stack.build(found.files, old, found.patches).items():
+        (tree / name).write_bytes(content)
+    assert patch("list").count("outdated") == len(old) > 0
+    patch(action)
+    assert snapshot(tree) == expected
+
+
 def test_target_inside_another_repository(tree, patch, monkeypatch):
     git(tree.parent, "init")
     monkeypatch.chdir(tree)
-    monkeypatch.setattr(patching.tempfile, "tempdir", str(tree.parent))
+    monkeypatch.setattr(tempfile, "tempdir", str(tree.parent))
     before = (tree / MAPPINGS).read_text()
     patch("apply")
     assert (tree / MAPPINGS).read_text() != before
