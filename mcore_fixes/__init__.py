@@ -2,8 +2,8 @@
 
 from . import hooks as _hooks
 from .fixes import FIXES as _FIXES
+from .hooks import status
 from .ranks import check_ranks
-from .states import status
 
 __all__ = ["check_ranks", "status"]
 __version__ = "0.1.0"

@@ -1,10 +1,8 @@
-"""What a fix declares. The engine, `verify`, `patch` and the docs all read these records.
-
-They are plain classes, since named tuples are slow to make and the plugin's import must be quick.
-"""
+"""What a fix declares. The engine, `verify`, `patch` and the docs all read these records."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, Callable
 
 from . import projects
@@ -41,24 +39,30 @@ class Place:
 class Target:
     """One function to wrap, and every place where some release keeps it.
 
-    `wrap` takes upstream's function and returns its replacement. An optional target is one that
-    only some of the affected releases have.
+    `wrap` takes upstream's function and returns its replacement. An `optional` target is one that
+    only some of the affected releases have. An `innermost` one corrects what upstream's function
+    is finally given, so it goes beneath the wrappers that other code has already put there.
     """
 
     def __init__(
-        self, wrap: Callable[[Function], Function], *places: str, optional: bool = False
+        self,
+        wrap: Callable[[Function], Function],
+        *places: str,
+        optional: bool = False,
+        innermost: bool = False,
     ) -> None:
         self.wrap = wrap
         self.places = [Place(text) for text in places]
-        self.optional = optional
+        self.optional, self.innermost = optional, innermost
         self.project = projects.owner(self.places[0].module)
 
 
+@dataclass(frozen=True)
 class Releases:
     """Minor releases from `first` to `last`, or onwards if upstream still has the fault."""
 
-    def __init__(self, first: str, last: str | None = None) -> None:
-        self.first, self.last = first, last
+    first: str
+    last: str | None = None
 
     def include(self, version: str) -> bool:
         found = projects.minor(version)
@@ -71,28 +75,27 @@ class Releases:
         return f"{self.first} to {self.last}" if self.last else f"{self.first} and later"
 
 
+@dataclass(eq=False)
 class Fix:
-    def __init__(
-        self,
-        id: str,
-        symptom: str,
-        example: str,  # the reproducer's case, with the wrong result and the right one
-        targets: list[Target],
-        affected: dict[str, Releases],  # by project
-        bug: str | None,  # the public report, if there is one
-        upstream: str,  # "pending", or the release that fixed it
-        every_rank: bool = True,  # whether a rank without the plugin spoils the others' results
-        limit: str | None = None,  # what stays wrong while the fix is in force
-    ) -> None:
-        self.id, self.symptom, self.example = id, symptom, example
-        self.targets, self.affected = targets, affected
-        self.bug, self.upstream = bug, upstream
-        self.every_rank, self.limit = every_rank, limit
+    id: str
+    symptom: str
+    example: str  # the reproducer's case, with the wrong result and the right one
+    targets: list[Target]
+    affected: dict[str, Releases]  # by project
+    bug: str | None  # the public report, if there is one
+    upstream: str  # "pending", or the release that fixed it
+    upstream_commit: str | None = None  # that made the change which our patch brings back
+    every_rank: bool = True  # whether a rank without the plugin spoils the others' results
+    limit: str | None = None  # what stays wrong while the fix is in force
 
     @property
     def module_name(self) -> str:
         """The name shared by the fix's module, its reproducer and its test."""
         return self.id.replace("-", "_")
+
+    def targets_for(self, project: str) -> list[Target]:
+        """What curing `project` takes, which may include functions of torch that it calls."""
+        return [t for t in self.targets if t.project == project or t.project not in self.affected]
 
     def modules(self, project: str) -> list[str]:
         """The modules of `project` that may hold something to wrap."""

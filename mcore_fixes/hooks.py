@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+from contextlib import suppress
 from itertools import takewhile
 from types import ModuleType
 from typing import Any, Iterable, Sequence
 
 import wrapt.importer
 
-from . import projects, settings, states
-from .fix import CannotWrap, Fix, Function, NotNeeded, Place, Target
-from .log import warn_once
-from .states import APPLIED, FAILED, MISSING, NOT_NEEDED, Outcome
+from . import layers, projects, settings, states
+from .fix import CannotWrap, Fix, NotNeeded, Place, Target
+from .log import describe, warn_once
+from .states import APPLIED, CHANGED, FAILED, NO_FUNCTION, NOT_NEEDED, Outcome
 
 # What to wrap, by module. A project's top package is here too, with nothing to wrap: once it is
 # loaded we can tell that a module we are waiting for does not exist.
@@ -37,119 +38,159 @@ def install(fixes: Sequence[Fix]) -> None:
     for name in _plan:
         module = sys.modules.get(name)
         if module is None:
-            _arm(name)
+            wrapt.importer.register_post_import_hook(_hook_for(name), name)
         elif states.is_importing(module):
-            _after_import(module)
+            _after_import(name, module)
         else:
-            loaded.append(module)
-    if loaded:
-        _patch(loaded, suspects=list(sys.modules))
+            loaded.append(name)
+    states.enforce(_patch(loaded, suspects=sys.modules))
 
 
-def _arm(name: str) -> None:
-    """Have `_on_import` called after the next import or reload of `name`."""
-    # Registering a hook starts wrapt's finder, but for a loaded module it would call the hook
-    # at once. To wait for a reload, the hook has to go into wrapt's table directly.
+def catch_up() -> list[Fix]:
+    """Patch the modules that another import finder, such as typeguard's, loaded past our hooks."""
+    missed = [
+        name
+        for name in _plan
+        if (module := sys.modules.get(name)) is not None
+        and states.hooked.get(name) is not module
+        and not states.is_importing(module)
+    ]
+    concerned = _patch(missed, suspects=sys.modules)
+    why = "its module was loaded past the import hooks; what ran or was built before is unfixed"
+    for fix, _, place in (entry for name in missed for entry in _plan[name]):
+        if states.outcomes[place].state == APPLIED:
+            states.doubts[fix.id] = why
+            warn_once(f"{fix.id}: {why}")
+    return concerned
+
+
+def status() -> dict[str, dict[str, str]]:
+    """Each fix's `state` and `reason` by id, in this process at this moment.
+
+    The state is "waiting", "applied", "not needed", "disabled" or "failed".
+    """
+    catch_up()
+    states.failures(states.fixes.values())
+    found = {fix.id: states.of_fix(fix) for fix in states.fixes.values()}
+    return {id_: {"state": o.state, "reason": o.reason} for id_, o in found.items()}
+
+
+@functools.lru_cache(maxsize=None)
+def _hook_for(name: str) -> Any:
+    def on_import(module: ModuleType) -> None:
+        # Only a module that this one imported, in a cycle, can hold an alias yet.
+        newer = takewhile(name.__ne__, reversed(list(sys.modules)))
+        if sys.modules.get(name) is not None:  # a module can also be run without being registered
+            concerned = _patch([name], suspects=[name, *newer])
+            states.enforce(dict.fromkeys([*concerned, *catch_up()]))
+        else:
+            _arm_again(name)
+
+    return on_import
+
+
+def _arm_again(name: str) -> None:
+    """Have the hook called after a reload too, or after another try at an import that raised."""
+    # For a loaded module wrapt would call the hook at once, so it has to go into wrapt's private
+    # table. Should that change, reloads are all that we lose.
     importer: Any = wrapt.importer
-    with importer._post_import_hooks_lock:
-        if not importer._post_import_hooks_init:
-            importer.register_post_import_hook(lambda module: None, __name__)
+    with suppress(Exception):
+        importer.register_post_import_hook(lambda module: None, __name__)  # starts its finder
         waiting = importer._post_import_hooks.setdefault(name, [])
-        if _on_import not in waiting:
-            waiting.append(_on_import)
+        if _hook_for(name) not in waiting:
+            waiting.append(_hook_for(name))
 
 
-def _on_import(module: ModuleType) -> None:
-    # Only a module that this one imported, in a cycle, can hold an alias yet.
-    newer = takewhile(lambda name: name != module.__name__, reversed(list(sys.modules)))
-    _patch([module], suspects=[module.__name__, *newer])
-
-
-def _after_import(module: ModuleType) -> None:
+def _after_import(name: str, module: ModuleType) -> None:
     """Patch a half-built module once it is complete, which is too late for an import hook."""
     spec: Any = module.__spec__
     plain: Any = type(spec)
 
     class Watched(plain):  # type: ignore[misc]
-        def __setattr__(self, name: str, value: Any) -> None:
-            super().__setattr__(name, value)
-            if name == "_initializing" and not value:  # importlib's last step, even on an error
+        def __setattr__(self, attribute: str, value: Any) -> None:
+            super().__setattr__(attribute, value)
+            if (
+                attribute == "_initializing" and not value
+            ):  # importlib's last step, even on an error
                 object.__setattr__(self, "__class__", plain)
-                _arm(spec.name)
-                if spec.name in sys.modules:
-                    _patch([module], suspects=list(sys.modules))
+                _hook_for(name)(module)
 
     spec.__class__ = Watched
 
 
-def _patch(modules: list[ModuleType], suspects: Iterable[str]) -> None:
+def _patch(names: list[str], suspects: Iterable[str]) -> list[Fix]:
+    """Wrap what these modules hold. Returns the fixes whose state that may have settled."""
     replaced: dict[int, tuple[Any, Any]] = {}  # by id, with the old value to keep that id taken
-    for module in modules:
-        _arm(module.__name__)
-        before = [(place, states.find(module, place)[2]) for _, _, place in _plan[module.__name__]]
-        for fix, target, place in _plan[module.__name__]:
-            states.outcomes[place] = _wrap(module, fix, target, place)
-        for place, old in before:
-            new = states.find(module, place)[2]
-            # Methods are looked up on their class; only functions get imported by name.
-            if new is not old and "." not in place.name:
-                replaced[id(old)] = old, new
+    concerned: dict[Fix, None] = {}
+    for name in names:
+        _arm_again(name)
+        module = states.hooked[name] = sys.modules[name]
+        for fix, target, place in _plan[name]:
+            states.outcomes[place] = _wrap(module, fix, target, place, replaced)
+            concerned[fix] = None
+        for fix in states.fixes.values():
+            if any(projects.PROJECTS[project].package == name for project in fix.affected):
+                concerned[fix] = None
     if replaced:
-        _rebind(replaced, suspects)
-    _complain({module.__name__ for module in modules})
+        _rebind(replaced, list(suspects))
+    return list(concerned)
 
 
-def _wrap(module: ModuleType, fix: Fix, target: Target, place: Place) -> Outcome:
+def _wrap(
+    module: ModuleType, fix: Fix, target: Target, place: Place, replaced: dict[int, tuple[Any, Any]]
+) -> Outcome:
     # Any error here would discard the hooks after ours, or be swallowed by Megatron.
     try:
-        if fix.affected[target.project].start_after(projects.version(target.project)):
-            return Outcome(MISSING, "the wrapper was not written for code this old")
+        releases = fix.affected.get(target.project)
+        if releases and releases.start_after(projects.version(target.project)):
+            return Outcome(NO_FUNCTION, "the wrapper was not written for code this old")
         holder, attribute, value = states.find(module, place)
-        original = states.unbound(value)
-        if original is None:
-            return Outcome(MISSING, f"there is no {place}")
-        if not _takes(original, place):
-            return Outcome(MISSING, f"{place} has the unknown signature {_signature(original)}")
-        wrapper = next((f for f in states.layers(original) if _made_by(f, target)), None)
-        if wrapper is None:
+        current = states.unbound(value)
+        while holder is module and id(current) in replaced:  # an alias, yet to be rebound
+            value = current = replaced[id(current)][1]
+        if current is None:
+            return Outcome(NO_FUNCTION, f"there is no {place}")
+        if not layers.takes(current, place, holder):
+            names = ", ".join(inspect.signature(current).parameters)
+            return Outcome(CHANGED, f"{place} has the unknown signature ({names})")
+        # By this import of the plugin, or by an earlier one.
+        mark = f"{target.wrap.__module__}.{target.wrap.__qualname__}"
+        for held in layers.reachable(current, holder):
+            if layers.is_ours(held.value) and vars(held.value)[layers.MARK][0] == mark:
+                return Outcome(APPLIED, f"wraps {place.name}", held.value)
+
+        original, rebind = _upstreams_own(current, attribute, holder, target)
+        try:
             wrapper = functools.wraps(original)(target.wrap(original))
-            vars(wrapper)["_mcore_fixes"] = _name(target), wrapper.__code__  # type: ignore[attr-defined]
-            setattr(holder, attribute, wrapper if value is original else staticmethod(wrapper))
+        except NotNeeded as reason:
+            return Outcome(NOT_NEEDED, f"{place.name} {reason}", original)
+        vars(wrapper)[layers.MARK] = mark, wrapper.__code__  # type: ignore[attr-defined]
+        if rebind:
+            rebind(wrapper)
+        else:
+            setattr(holder, attribute, wrapper if value is current else staticmethod(wrapper))
+        if holder is module:  # methods are looked up on their class; functions get imported by name
+            replaced[id(original)] = original, wrapper
         return Outcome(APPLIED, f"wraps {place.name}", wrapper)
-    except NotNeeded as reason:
-        return Outcome(NOT_NEEDED, f"{place.name} {reason}")
     except CannotWrap as reason:
         return Outcome(FAILED, f"left {place} alone: {reason}")
     except Exception as error:
-        return Outcome(FAILED, f"could not wrap {place}: {error!r}")
+        return Outcome(FAILED, f"could not wrap {place}: {describe(error)}")
 
 
-def _name(target: Target) -> str:
-    return f"{target.wrap.__module__}.{target.wrap.__qualname__}"
+def _upstreams_own(current: Any, name: str, holder: Any, target: Target) -> tuple[Any, Any]:
+    """The function to wrap, and if other code holds it, the way to put ours there."""
+    if not target.innermost:
+        return current, None
+    for own, rebind, _ in layers.namesakes(current, name, holder):
+        if not layers.is_foreign(own):
+            if own is not current and rebind is None:
+                raise CannotWrap("other code has wrapped it; import mcore_fixes before that code")
+            return own, rebind
+    raise CannotWrap("other code has replaced it")
 
 
-def _made_by(function: Any, target: Target) -> bool:
-    """Whether this or an earlier import of the plugin made `function`.
-
-    The mark includes the code object because `functools.wraps` copies marks to other functions.
-    """
-    mark = _name(target), getattr(function, "__code__", None)
-    return bool(getattr(function, "_mcore_fixes", None) == mark)
-
-
-def _takes(function: Function, place: Place) -> bool:
-    parameters = inspect.signature(function).parameters.values()
-    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
-    leading = positional[: len(place.positional)]
-    return leading == place.positional and keywords.issuperset(place.keywords)
-
-
-def _signature(function: Function) -> str:
-    return f"({', '.join(inspect.signature(function).parameters)})"
-
-
-def _rebind(replaced: dict[int, tuple[Any, Any]], module_names: Iterable[str]) -> None:
+def _rebind(replaced: dict[int, tuple[Any, Any]], module_names: list[str]) -> None:
     """Point the aliases made by `from x import f` at the wrappers."""
     stale = replaced.keys()
     for name in module_names:
@@ -159,24 +200,5 @@ def _rebind(replaced: dict[int, tuple[Any, Any]], module_names: Iterable[str]) -
             namespace = ModuleType.__getattribute__(module, "__dict__")
             if not stale.isdisjoint(map(id, list(namespace.values()))):
                 for alias, value in list(namespace.items()):
-                    if id(value) in stale:
-                        namespace[alias] = replaced[id(value)][1]
-
-
-def _complain(module_names: set[str]) -> None:
-    """Report the fixes that the loading of these modules has shown to be failed."""
-    problems = []
-    for fix in states.fixes.values():
-        for project in () if fix.id in states.disabled else fix.affected:
-            if module_names & {projects.PROJECTS[project].package, *fix.modules(project)}:
-                outcome = states.of_project(fix, project)
-                if outcome.state == FAILED:
-                    problems.append((fix.id, f"{fix.id} is not in force: {outcome.reason}"))
-    if problems and settings.is_strict():
-        ids, texts = zip(*problems)
-        raise RuntimeError(
-            f"mcore-fixes: {'. '.join(texts)}. To go on without it, unset {settings.STRICT} "
-            f"or add {','.join(ids)} to {settings.DISABLE}."
-        )
-    for fix_id, text in problems:
-        warn_once((FAILED, fix_id), text)
+                    while id(value) in stale:  # more than once if several fixes wrap it
+                        value = namespace[alias] = replaced[id(value)][1]

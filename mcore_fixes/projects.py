@@ -7,16 +7,22 @@ import importlib.util
 import os
 import re
 import sys
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from packaging.version import Version
 
 
+@dataclass(frozen=True)
 class Project:
     """The releases in docs/compatibility.md span `oldest` to `newest`."""
 
-    def __init__(
-        self, package: str, oldest: str, newest: str, version_file: str = "package_info.py"
-    ) -> None:
-        self.package, self.version_file = package, version_file
-        self.oldest, self.newest = oldest, newest
+    package: str
+    oldest: str
+    newest: str
+    version_file: str = "package_info.py"
 
 
 PROJECTS = {
@@ -27,17 +33,29 @@ PROJECTS = {
 }
 
 
-def owner(module: str) -> str:
+def owner_if_any(module: str) -> str | None:
     """The project that `module` belongs to."""
-    return next(name for name, p in PROJECTS.items() if f"{module}.".startswith(f"{p.package}."))
+    inside = (name for name, p in PROJECTS.items() if f"{module}.".startswith(f"{p.package}."))
+    return next(inside, None)
+
+
+def owner(module: str) -> str:
+    project = owner_if_any(module)
+    if project is None:
+        raise LookupError(f"{module} belongs to none of {', '.join(PROJECTS)}")
+    return project
 
 
 @functools.lru_cache(maxsize=None)
-def minor(version: str) -> tuple[int, int]:
-    from packaging.version import Version  # costs more than all the rest of our import
+def parsed(version: str) -> Version:
+    # Not at start-up, where a script's own packaging.py would be run in its place.
+    from packaging.version import Version
 
-    parsed = Version(version)
-    return parsed.major, parsed.minor
+    return Version(version)
+
+
+def minor(version: str) -> tuple[int, int]:
+    return parsed(version).major, parsed(version).minor
 
 
 def is_untested(project: str, version: str) -> bool:
@@ -50,15 +68,23 @@ def folder(project: str) -> str | None:
     package = PROJECTS[project].package
     top, _, rest = package.partition(".")
     if package in sys.modules:
-        candidates = list(getattr(sys.modules[package], "__path__", []))
+        spec = getattr(sys.modules[package], "__spec__", None)
+    elif top in sys.modules:
+        spec = _spec_in(list(getattr(sys.modules[top], "__path__", [])), rest)
     else:
         spec = importlib.util.find_spec(top)
-        # Looking a subpackage up imports its parent, which is harmless for a namespace only.
-        if spec and rest and not spec.has_location:
-            spec, rest = importlib.util.find_spec(package), ""
-        paths = spec.submodule_search_locations if spec else None
-        candidates = [os.path.join(path, rest).rstrip(os.sep) for path in paths or []]
-    return next((c for c in candidates if os.path.isfile(os.path.join(c, "__init__.py"))), None)
+        if spec and rest:
+            # Looking a subpackage up imports its parent, which is harmless for a namespace only.
+            inside = list(spec.submodule_search_locations or [])
+            spec = (
+                _spec_in(inside, rest) if spec.has_location else importlib.util.find_spec(package)
+            )
+    is_package = isinstance(spec, ModuleSpec) and spec.submodule_search_locations
+    return os.path.dirname(spec.origin) if spec and is_package and spec.origin else None
+
+
+def _spec_in(folders: list[str], name: str) -> ModuleSpec | None:
+    return PathFinder.find_spec(name, folders)
 
 
 def version_in(project: str, package_folder: str) -> str | None:
@@ -66,23 +92,26 @@ def version_in(project: str, package_folder: str) -> str | None:
     path = os.path.join(package_folder, PROJECTS[project].version_file)
     if not os.path.isfile(path):
         return None
-    with open(path, encoding="utf-8") as file:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
         stated = dict(re.findall(r"""^(\w+) = ['"]?([\w.+]*)['"]?$""", file.read(), re.MULTILINE))
     if {"MAJOR", "MINOR", "PATCH"} <= stated.keys():
         text = "{MAJOR}.{MINOR}.{PATCH}".format(**stated) + stated.get("PRE_RELEASE", "")
     else:
         text = stated.get("__version__", "")
     try:
-        minor(text)
+        parsed(text)
     except ValueError:
         return None
     return str(text)
 
 
+_version_read_once = functools.lru_cache(maxsize=None)(version_in)
+
+
 def version(project: str) -> str | None:
     """None if the project is not installed or does not state its version."""
     found = folder(project)
-    return version_in(project, found) if found else None
+    return _version_read_once(project, found) if found else None
 
 
 def installed() -> dict[str, str | None]:
@@ -90,11 +119,16 @@ def installed() -> dict[str, str | None]:
     return {project: version(project) for project in PROJECTS if folder(project)}
 
 
-def has_module(module: str) -> bool:
-    """Whether the installed release has the source file of `module`."""
+def file_of(module: str) -> str | None:
+    """The file that the installed release has for `module`: its source, or else its bytecode."""
     project = owner(module)
     found = folder(project)
     if found is None:
-        return False
-    path = os.path.join(found, *module[len(PROJECTS[project].package) + 1 :].split("."))
-    return os.path.isfile(f"{path}.py") or os.path.isdir(path)
+        return None
+    *packages, name = module[len(PROJECTS[project].package) + 1 :].split(".")
+    spec = _spec_in([os.path.join(found, *packages)], name or "__init__")
+    return spec.origin if spec else None
+
+
+def has_module(module: str) -> bool:
+    return file_of(module) is not None

@@ -29,5 +29,5 @@ def no_such_fix(typed: str, known: Collection[str]) -> str:
 def disabled(known: Collection[str]) -> set[str]:
     typed = {normal_id(word) for word in os.environ.get(DISABLE, "").replace(",", " ").split()}
     for unknown in sorted(typed - {*known, "all"}):
-        warn_once((DISABLE, unknown), f"{DISABLE}: {no_such_fix(unknown, known)}")
+        warn_once(f"{DISABLE}: {no_such_fix(unknown, known)}")
     return set(known) if "all" in typed else typed & set(known)

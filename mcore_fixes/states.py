@@ -3,80 +3,132 @@
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
-from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, Iterable, NamedTuple
 
-from . import projects, settings
-from .fix import Fix, Function, Place, Target
+from . import layers, projects, settings
+from .fix import Fix, Function, NotNeeded, Place, Target
+from .log import describe, warn_once
 
 WAITING = "waiting"
 APPLIED = "applied"
 NOT_NEEDED = "not needed"
 DISABLED = "disabled"
 FAILED = "failed"
-MISSING = "missing"  # of a place only; for its fix, that means failed or not needed
+# Of a place only. For its fix these mean failed, unless the release is an excuse.
+NO_MODULE = "no module"
+NO_FUNCTION = "no function"
+CHANGED = "changed"  # it has other parameters, or its module does not import
+MISSING = (CHANGED, NO_FUNCTION, NO_MODULE)
+
+MAY_BE_THERE = "the fault may be there"
 
 
 class Outcome(NamedTuple):
     state: str
     reason: str
-    wrapper: Function | None = None
+    function: Function | None = None  # our wrapper, or the function that was found to be right
 
 
-# Written by `hooks`.
 fixes: dict[str, Fix] = {}
 disabled: set[str] = set()
+halted: set[str] = set()  # found to have failed, so that none of their wrappers acts
+doubts: dict[str, str] = {}  # by fix: why a wrapper last stood back
+hooked: dict[str, Any] = {}  # by name: the modules that the outcomes are about
 outcomes: dict[Place, Outcome] = {}
-
-
-def status() -> dict[str, dict[str, str]]:
-    """Each fix's `state` and `reason` by id, in this process at this moment.
-
-    The state is "waiting", "applied", "not needed", "disabled" or "failed".
-    """
-    found = {fix.id: of_fix(fix) for fix in fixes.values()}
-    return {id_: {"state": o.state, "reason": o.reason} for id_, o in found.items()}
+unimportable: dict[str, str] = {}  # by module: the error, where someone has tried
 
 
 def of_fix(fix: Fix) -> Outcome:
     if fix.id in disabled:
-        return Outcome(DISABLED, f"turned off by {settings.DISABLE}")
-    here = [project for project in fix.affected if projects.folder(project)] or fix.affected
-    outcome = _foremost([of_project(fix, p) for p in here], FAILED, APPLIED, WAITING, NOT_NEEDED)
-    notes = [outcome.reason]
-    if outcome.state == APPLIED:
-        if fix.limit:
-            notes.append(fix.limit)
-        for project in here:
-            version = projects.version(project)
-            if version and projects.is_untested(project, version):
-                notes.append(f"untested on {project} {version}")
+        return Outcome(
+            DISABLED, f"turned off by {settings.DISABLE}, which does not turn off a source patch"
+        )
+    try:
+        here = [project for project in fix.affected if projects.folder(project)] or fix.affected
+        found = [of_project(fix, project) for project in here]
+        outcome = _foremost(found, FAILED, APPLIED, WAITING, NOT_NEEDED)
+        notes = [outcome.reason]
+        if outcome.state == APPLIED:
+            notes += filter(None, [fix.limit, doubts.get(fix.id)])
+            for project in here:
+                version = projects.version(project)
+                if version is None:
+                    notes.append(f"the release of {project} is unknown")
+                elif projects.is_untested(project, version):
+                    notes.append(f"untested on {project} {version}")
+    except Exception as error:
+        return Outcome(FAILED, f"looking at the installed code raised {describe(error)}")
     return Outcome(outcome.state, "; ".join(notes))
 
 
 def of_project(fix: Fix, project: str) -> Outcome:
     """The state of the part of `fix` that is in `project`."""
+    version, releases = projects.version(project), fix.affected[project]
+    if releases.start_after(version):
+        reason = f"it was written for {project} {releases}, and leaves {version} alone"
+        return Outcome(NOT_NEEDED, f"{reason}: {MAY_BE_THERE}")
     found = []
-    if fix.affected[project].start_after(projects.version(project)):
-        found.append(Outcome(MISSING, "the release is too old"))
-    for target in fix.targets:
-        if target.project == project:
-            outcome = _of_target(target)
-            if not (target.optional and outcome.state in (WAITING, MISSING)):
-                found.append(outcome)
-    outcome = _foremost(found, MISSING, FAILED, WAITING, APPLIED, NOT_NEEDED)
-    if outcome.state != MISSING:
+    for target in fix.targets_for(project):
+        outcome = _of_target(target)
+        if not (target.optional and outcome.state in (WAITING, NO_MODULE, NO_FUNCTION)):
+            found.append(outcome)
+    outcome = _foremost(found, FAILED, *MISSING, WAITING, APPLIED, NOT_NEEDED)
+    if outcome.state not in MISSING:
         return outcome
-    return out_of_range(fix, project) or Outcome(FAILED, outcome.reason)
+    excuse = (may_lack if outcome.state == NO_MODULE else _out_of_range)(fix, project)
+    return Outcome(NOT_NEEDED, excuse) if excuse else Outcome(FAILED, outcome.reason)
 
 
-def out_of_range(fix: Fix, project: str) -> Outcome | None:
+def _out_of_range(fix: Fix, project: str) -> str | None:
     """The excuse for having nothing to wrap, if the release gives one."""
     version, releases = projects.version(project), fix.affected[project]
     if version is None or releases.include(version):
         return None
-    return Outcome(NOT_NEEDED, f"it is for {project} {releases}, and this is {version}")
+    return f"it is for {project} {releases}, and this is {version}"
+
+
+def may_lack(fix: Fix, project: str) -> str | None:
+    """The excuse for not having the faulty feature at all, if the release gives one."""
+    version = projects.version(project)
+    if version is None:
+        return f"{project} lacks its module, but does not state its release: {MAY_BE_THERE}"
+    if projects.parsed(version) < projects.parsed(fix.affected[project].first):
+        return f"{project} {version} does not have its module yet"
+    return _out_of_range(fix, project)
+
+
+def lacks_the_code(fix: Fix, project: str) -> bool:
+    return not any(map(projects.has_module, fix.modules(project))) and bool(may_lack(fix, project))
+
+
+def failures(chosen: Iterable[Fix]) -> dict[str, str]:
+    """The reason of each that has failed, by id. A fix is all or nothing, so those stop acting."""
+    found = {}
+    for fix in chosen:
+        outcome = of_fix(fix)
+        halted.discard(fix.id)
+        if outcome.state == FAILED:
+            found[fix.id] = outcome.reason
+        # Also where the release excuses a missing target, and the others are wrapped.
+        if outcome.state in (FAILED, NOT_NEEDED):
+            halted.add(fix.id)
+    return found
+
+
+def enforce(chosen: Iterable[Fix]) -> None:
+    report(failures(chosen), settings.is_strict())
+
+
+def report(reasons: dict[str, str], strict: bool) -> None:
+    texts = [f"{fix_id} is not in force: {reason}" for fix_id, reason in reasons.items()]
+    if texts and strict:
+        raise RuntimeError(
+            f"mcore-fixes: {'. '.join(texts)}. To go on without it, unset {settings.STRICT} "
+            f"or add {','.join(reasons)} to {settings.DISABLE}."
+        )
+    for text in texts:
+        warn_once(text)
 
 
 def find(module: ModuleType, place: Place) -> tuple[Any, str, Any]:
@@ -90,56 +142,46 @@ def find(module: ModuleType, place: Place) -> tuple[Any, str, Any]:
 
 
 def unbound(value: Any) -> Any:
-    return value.__func__ if isinstance(value, staticmethod) else value
+    return value.__func__ if type(value) is staticmethod else value
 
 
 def is_importing(module: ModuleType) -> bool:
-    return getattr(getattr(module, "__spec__", None), "_initializing", False)
-
-
-def layers(function: Any) -> list[Any]:
-    """`function`, and each function below it that it is seen to hand its calls to.
-
-    `__wrapped__` alone is no evidence: `functools.wraps` also sets it on outright replacements.
-    """
-    found = [function]
-    while hasattr(function, "__wrapped__") and len(found) < 100:
-        inner = function.__wrapped__
-        if type(function) is FunctionType and not _refers_to(function, inner):
-            break
-        found.append(inner)
-        function = inner
-    return found
-
-
-def _refers_to(function: Function, other: Any) -> bool:
-    held = [function.__globals__.get(name) for name in function.__code__.co_names]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # an empty cell
-            held.append(cell.cell_contents)
-    return any(value is other for value in held)
+    return getattr(getattr(module, "__spec__", None), "_initializing", False) is True
 
 
 def _of_target(target: Target) -> Outcome:
-    found = [_of_place(place, target.project) for place in target.places]
-    return _foremost(found, FAILED, APPLIED, NOT_NEEDED, WAITING, MISSING)
+    found = [_of_place(place, target) for place in target.places]
+    return _foremost(found, FAILED, APPLIED, NOT_NEEDED, WAITING, *MISSING)
 
 
-def _of_place(place: Place, project: str) -> Outcome:
-    module = sys.modules.get(place.module)
+def _of_place(place: Place, target: Target) -> Outcome:
+    module, package = sys.modules.get(place.module), projects.PROJECTS[target.project].package
+    error = unimportable.get(package) or unimportable.get(place.module)
+    if error and projects.has_module(place.module):
+        return Outcome(CHANGED, error)
     if module is None:
-        loaded = projects.PROJECTS[project].package in sys.modules
-        if loaded and not projects.has_module(place.module) and projects.version(project):
-            return Outcome(MISSING, f"there is no module {place.module}")
-    elif place in outcomes:
-        outcome = outcomes[place]
-        current = unbound(find(module, place)[2])
-        if outcome.state != APPLIED or any(f is outcome.wrapper for f in layers(current)):
-            return outcome
-        return Outcome(FAILED, f"other code has since replaced {place} with {current!r}")
+        was_tried = package in sys.modules or package in unimportable
+        if was_tried and projects.folder(target.project) and not projects.has_module(place.module):
+            return Outcome(NO_MODULE, f"there is no module {place.module}")
+    elif hooked.get(place.module) is module:
+        return _if_unchanged(outcomes[place], module, place, target)
     elif not is_importing(module):
         return Outcome(FAILED, f"{place.module} was loaded in a way that bypasses import hooks")
     return Outcome(WAITING, f"{place.module} is not imported yet")
+
+
+def _if_unchanged(outcome: Outcome, module: Any, place: Place, target: Target) -> Outcome:
+    """A verdict is about one function, and stands only while that function is in its place."""
+    holder, _, value = find(module, place)
+    if outcome.function is None or layers.holds(unbound(value), outcome.function, holder):
+        return outcome
+    if outcome.state == NOT_NEEDED and callable(unbound(value)):
+        try:
+            target.wrap(unbound(value))
+        except NotNeeded:
+            return outcome
+    by = getattr(unbound(value), "__qualname__", type(value).__name__)
+    return Outcome(FAILED, f"other code has since replaced {place} with {by}")
 
 
 def _foremost(found: list[Outcome], *order: str) -> Outcome:

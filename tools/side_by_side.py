@@ -18,7 +18,7 @@ from typing import Any, Callable, Dict, Tuple
 
 import wrapt
 
-from mcore_fixes import states
+from mcore_fixes import layers, states
 
 from . import small_gpt  # first, for its stand-in
 
@@ -40,7 +40,7 @@ def make_variants(patched_tree: Path) -> dict[str, Variant]:
     }
     twins: dict[str, Any] = {}
     for place, outcome in states.outcomes.items():
-        if outcome.wrapper and place.module.endswith(HOT_MODULES):
+        if outcome.state == states.APPLIED and place.module.endswith(HOT_MODULES):
             module = sys.modules[place.module]
             holder, name, value = states.find(module, place)
             if place.module not in twins:
@@ -49,9 +49,9 @@ def make_variants(patched_tree: Path) -> dict[str, Variant]:
             for added in vars(twin_holder).keys() - vars(holder).keys():
                 setattr(holder, added, vars(twin_holder)[added])
             ours = states.unbound(value)
-            theirs = states.layers(ours)[
-                sum(hasattr(f, "_mcore_fixes") for f in states.layers(ours))
-            ]
+            theirs = ours
+            while layers.is_ours(theirs):
+                theirs = theirs.__wrapped__
             functions = theirs, states.unbound(twin), ours, as_function_wrapper(ours)
             for variant, function in zip(variants.values(), functions):
                 variant[holder, name] = function if value is ours else staticmethod(function)

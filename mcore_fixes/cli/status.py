@@ -5,29 +5,31 @@ from __future__ import annotations
 import importlib
 import json
 import os
-import shutil
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout, suppress
 
-from .. import __version__, patching, projects, settings, states
+from .. import __version__, hooks, patching, projects, settings, states
 from ..bundle import PatchError
-from ..fix import Fix
-from ..verify.launch import describe
+from ..log import describe
+from .output import say
 
 
 def run(arguments: Namespace) -> int:
     os.environ.pop(settings.STRICT, None)  # report every failed fix, not only the first
     versions = projects.installed()
     with redirect_stdout(sys.stderr):  # the frameworks print as they load
-        errors = _import_targets()
-    patched = _patched()
-    fixes = {}
+        _import_targets()
+    fixes, patched = hooks.status(), _patched()
     for fix in states.fixes.values():
-        state, reason, _ = _settled(fix, errors)
+        found = fixes[fix.id]
+        if found["state"] != states.DISABLED and not fix.affected.keys() & versions.keys():
+            absent = f"{' or '.join(fix.affected)} is not installed"
+            found.update(state=states.NOT_NEEDED, reason=absent)
         if fix.id in patched:
-            reason += "; the source has its patch"
-        fixes[fix.id] = {"state": state, "reason": reason}
+            found["reason"] += "; the source has its patch"
+            if found["state"] == states.DISABLED:
+                found["reason"] += f", until `mcore-fixes patch revert {fix.id}`"
     untested = [
         p for p, version in versions.items() if not version or projects.is_untested(p, version)
     ]
@@ -39,58 +41,41 @@ def run(arguments: Namespace) -> int:
             "untested": untested,
             "fixes": fixes,
         }
-        print(json.dumps(report, indent=2))
+        say(json.dumps(report, indent=2))
     else:
-        print(f"mcore-fixes {__version__}")
+        say(f"mcore-fixes {__version__}")
         for project, version in versions.items():
             remark = " (untested: run `mcore-fixes verify`)" if project in untested else ""
-            print(f"{project} {version or 'of unknown version'}{remark}")
-        print()
+            say(f"{project} {version or 'of unknown version'}{remark}")
+        say()
         for fix_id, found in fixes.items():
-            print(f"{fix_id:<25}{found['state']:<12}{found['reason']}")
+            say(f"{fix_id:<25}{found['state']:<12}{found['reason']}")
     return int(any(found["state"] == states.FAILED for found in fixes.values()))
 
 
-def _import_targets() -> dict[str, str]:
-    """Import each installed module that an enabled fix is for. Returns the errors by module."""
+def _import_targets() -> None:
+    """Import each installed module that an enabled fix is for, so that none is left waiting."""
     enabled = [fix for fix in states.fixes.values() if fix.id not in states.disabled]
-    wanted = [m for fix in enabled for project in fix.affected for m in fix.modules(project)]
-    errors: dict[str, str] = {}
-    for module in filter(projects.has_module, dict.fromkeys(wanted)):
-        package = projects.PROJECTS[projects.owner(module)].package
+    wanted = [place.module for fix in enabled for target in fix.targets for place in target.places]
+    for module in dict.fromkeys(wanted):
+        project = projects.owner(module)
+        package = projects.PROJECTS[project].package
         for name in (package, module):
-            if package in errors:  # a second try would only meet the remains of the first
-                errors[name] = errors[package]
-                continue
-            try:
-                importlib.import_module(name)
-            except Exception as error:
-                errors[name] = f"importing {name} raised {describe(error)}"
-    return errors
-
-
-def _settled(fix: Fix, errors: dict[str, str]) -> states.Outcome:
-    """The fix's state, now that no module is left to wait for."""
-    outcome = states.of_fix(fix)
-    installed = [project for project in fix.affected if projects.folder(project)]
-    if outcome.state == states.DISABLED:
-        return outcome
-    if not installed:
-        return states.Outcome(states.NOT_NEEDED, f"{' or '.join(fix.affected)} is not installed")
-    for project in installed:
-        broken = [errors[module] for module in fix.modules(project) if module in errors]
-        stuck = broken or states.of_project(fix, project).state == states.WAITING
-        if stuck and not states.out_of_range(fix, project):
-            return states.Outcome(states.FAILED, broken[0] if broken else outcome.reason)
-    if outcome.state == states.WAITING:
-        return next(filter(None, (states.out_of_range(fix, project) for project in installed)))
-    return outcome
+            # A second try at the package would only meet the remains of the first.
+            if projects.has_module(name) and package not in states.unimportable:
+                try:
+                    importlib.import_module(name)
+                except Exception as error:
+                    states.unimportable[name] = f"importing {name} raised {describe(error)}"
 
 
 def _patched() -> set[str]:
     """The fixes whose source patch is in the installed files. Only git can tell."""
     with suppress(PatchError):
-        if shutil.which("git"):
-            entries = patching.survey(list(states.fixes.values()), patching.trees(None))
-            return {entry.fix.id for entry in entries if entry.state == patching.APPLIED}
+        entries = patching.survey(list(states.fixes.values()), patching.trees(None))
+        return {
+            entry.fix.id
+            for entry in entries
+            if entry.state in (patching.APPLIED, patching.OUTDATED)
+        }
     return set()

@@ -12,8 +12,9 @@ from itertools import zip_longest
 from typing import Sequence
 
 from .. import projects, settings, states, verify
+from ..log import describe
 from ..verify import placement
-from ..verify.launch import describe
+from .output import say
 
 COLUMNS = {
     "fix": 23,
@@ -45,7 +46,7 @@ def run(arguments: Namespace) -> int:
     cases = [(states.fixes[fix_id], project) for fix_id, project in agreed]
     shows_table = where.rank == 0 and not arguments.json
     if shows_table:
-        print(", ".join(f"{name} {version}" for name, version in projects.installed().items()))
+        say(", ".join(f"{name} {version}" for name, version in projects.installed().items()))
         _print_row(list(COLUMNS))
     rows = []
     deadline = arguments.deadline or DEADLINES[where.backend]
@@ -56,7 +57,7 @@ def run(arguments: Namespace) -> int:
             name = f"{row.id} ({row.project})" if is_second else row.id
             _print_row([name, row.without_fix, row.with_fix, row.right, row.verdict, row.backend])
             if row.note:
-                print(f"    note: {row.note}", flush=True)
+                say(f"    note: {row.note}")
 
     verdicts = Counter(row.verdict for row in rows)
     ok = verdicts.keys() <= {verify.CURED, verify.NOT_AFFECTED}
@@ -64,7 +65,7 @@ def run(arguments: Namespace) -> int:
         print("mcore-fixes: nothing ran, as these releases lack the code", file=sys.stderr)
         ok = False
     if shows_table:
-        print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()), flush=True)
+        say(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
     elif where.rank == 0:
         _print_json(ok, rows)
     where.leave()
@@ -80,7 +81,7 @@ def _give_up(arguments: Namespace, why: str) -> int:
 
 def _print_json(ok: bool, rows: Sequence[verify.Row]) -> None:
     report = {"ok": ok, "versions": projects.installed(), "results": [r._asdict() for r in rows]}
-    print(json.dumps(report, indent=2), flush=True)
+    say(json.dumps(report, indent=2))
 
 
 def _print_row(cells: Sequence[str]) -> None:
@@ -89,6 +90,4 @@ def _print_row(cells: Sequence[str]) -> None:
         textwrap.wrap(cell, width, break_on_hyphens=False) for cell, width in zip(cells, widths)
     ]
     for line in zip_longest(*wrapped, fillvalue=""):
-        print(
-            "  ".join(part.ljust(width) for part, width in zip(line, widths)).rstrip(), flush=True
-        )
+        say("  ".join(part.ljust(width) for part, width in zip(line, widths)).rstrip())

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
-
-import wrapt
+from typing import Any
 
 MEGATRON_LM = "https://github.com/NVIDIA/Megatron-LM"
 NEMO_HANG = "https://github.com/NVIDIA/NeMo/issues/6396"
@@ -24,13 +22,6 @@ UNEVEN_DTENSOR = (
 )
 
 
-def tensor_parallel_group(group: Any) -> Any:
-    """`group`, or Megatron's global one where a release has no such argument."""
-    from megatron.core import parallel_state
-
-    return parallel_state.get_tensor_model_parallel_group() if group is None else group
-
-
 def is_fake(backend: str) -> bool:
     """Whether a backend string, `fake` or one such as `cpu:fake,cuda:fake`, names the fake one."""
     return any(part.split(":")[-1].strip() == "fake" for part in backend.lower().split(","))
@@ -44,38 +35,12 @@ def needs_copy(value: Any) -> bool:
     return is_dense and not value.is_contiguous()
 
 
-class PendingWork(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """The handle of an asynchronous operation that runs on temporary buffers.
+def overflow_note(posted: Any) -> str:
+    import torch
 
-    Keeps `buffers` alive as long as the handle lives, and calls `finish` once, as soon as the
-    caller can know that the operation is complete.
-    """
+    return " Values beyond 65504 overflow to inf." if posted == torch.float16 else ""
 
-    def __init__(self, work: Any, buffers: Any, finish: Callable[[], None] | None = None) -> None:
-        super().__init__(work)
-        self._self_buffers = buffers
-        self._self_finish = finish
 
-    def _finish(self) -> None:
-        finish, self._self_finish = self._self_finish, None
-        if finish:
-            finish()
-
-    def wait(self, *args: Any, **kwargs: Any) -> Any:
-        result = self.__wrapped__.wait(*args, **kwargs)
-        self._finish()
-        return result
-
-    def is_completed(self) -> bool:
-        completed: bool = self.__wrapped__.is_completed()
-        if completed:
-            self._finish()
-        return completed
-
-    def get_future(self) -> Any:
-        def finished(future: Any) -> Any:
-            value = future.value()
-            self._finish()
-            return value
-
-        return self.__wrapped__.get_future().then(finished)
+def in_torch_distributed(call: str) -> tuple[str, str]:
+    """Both of a function's public names, since other code often wraps just one of them."""
+    return f"torch.distributed.distributed_c10d:{call}", f"torch.distributed:{call}"

@@ -6,11 +6,10 @@ new group, and the fake backend refuses them. They mean nothing there, so we lea
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 from ..fix import Fix, Function, Releases, Target
-from ..log import announce
+from ..gate import acts, inspection
 from ._shared import is_fake
 
 ID = "fake-backend-options"
@@ -20,32 +19,30 @@ SAID = "a group on the fake backend was given NCCL's options; made it without th
 
 def wrap_options(original: Function) -> Function:
     def get_nccl_options(pg_name: str, nccl_comm_cfgs: Any, *args: Any, **kwargs: Any) -> Any:
-        import torch.distributed as dist
-
-        if not dist.is_nccl_available() and pg_name in nccl_comm_cfgs and _is_on_fake(None):
-            announce(ID, SAID)  # a CPU build of torch cannot even make the options
+        if _cannot_make_options(pg_name, nccl_comm_cfgs) and acts(ID, SAID):
             return None
         options = original(pg_name, nccl_comm_cfgs, *args, **kwargs)  # which also validates them
-        return None if _would_refuse(None, options) else options
+        return None if _would_refuse(None, options) and acts(ID, SAID) else options
 
     return get_nccl_options
 
 
 def wrap_create_group(original: Function) -> Function:
-    signature = inspect.signature(original)
-
     def create_group(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        if _would_refuse(call.arguments.get("backend"), call.arguments.get("pg_options")):
-            call.arguments["pg_options"] = None
-        return original(*call.args, **call.kwargs)
+        given = {**dict(zip(("ranks", "timeout", "backend", "pg_options"), args)), **kwargs}
+        if _would_refuse(given.get("backend"), given.get("pg_options")) and acts(ID, SAID):
+            if "pg_options" in kwargs:
+                kwargs["pg_options"] = None
+            else:
+                args = (*args[:3], None, *args[4:])
+        return original(*args, **kwargs)
 
     return create_group
 
 
 def wrap_create_pg(original: Function) -> Function:
     def create_pg(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _would_refuse(self.backend, kwargs.get("pg_options")):
+        if _grid_would_refuse(self, kwargs.get("pg_options")) and acts(ID, SAID):
             kwargs["pg_options"] = None
         return original(self, *args, **kwargs)
 
@@ -58,15 +55,26 @@ def _is_on_fake(backend: str | None) -> bool:
     return dist.is_initialized() and is_fake(backend or dist.get_backend())
 
 
+@inspection(ID)
+def _cannot_make_options(pg_name: str, configured: Any) -> bool:
+    """A CPU build of torch cannot even make them."""
+    import torch.distributed as dist
+
+    return not dist.is_nccl_available() and _is_on_fake(None) and pg_name in configured
+
+
+@inspection(ID)
 def _would_refuse(backend: str | None, options: Any) -> bool:
     from torch.distributed import Backend
 
     are_nccls = getattr(options, "backend", None) == "nccl"
     # Older versions of torch do not hand the options to the fake backend.
-    if are_nccls and _is_on_fake(backend) and Backend._plugins["FAKE"].extended_api:
-        announce(ID, SAID)
-        return True
-    return False
+    return are_nccls and _is_on_fake(backend) and Backend._plugins["FAKE"].extended_api
+
+
+@inspection(ID)
+def _grid_would_refuse(grid: Any, options: Any) -> bool:
+    return _would_refuse(grid.backend, options)
 
 
 FIX = Fix(

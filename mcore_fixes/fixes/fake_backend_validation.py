@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..fix import Fix, Function, Releases, Target
-from ..log import announce
+from ..gate import acts, inspection
 from ._shared import MEGATRON_LM, UNEVEN_DTENSOR, is_fake
 
 ID = "fake-backend-validation"
@@ -18,16 +18,22 @@ ID = "fake-backend-validation"
 
 def wrap(original: Function) -> Function:
     def validate_uneven_dtensor(dtensor: Any, *args: Any, **kwargs: Any) -> Any:
-        from torch.distributed import get_backend
-
-        # The check communicates only along the mesh dimensions that shard the tensor.
-        sharding = [i for i, p in enumerate(dtensor.placements) if hasattr(p, "dim")]
-        if any(is_fake(get_backend(dtensor.device_mesh.get_group(i))) for i in sharding):
-            announce(ID, "a DTensor is sharded over a fake process group; skipped its validation")
+        if _is_sharded_over_a_fake_group(dtensor) and acts(
+            ID, "a DTensor is sharded over a fake process group; skipped its validation"
+        ):
             return None
         return original(dtensor, *args, **kwargs)
 
     return validate_uneven_dtensor
+
+
+@inspection(ID)
+def _is_sharded_over_a_fake_group(dtensor: Any) -> bool:
+    from torch.distributed import get_backend
+
+    # The check communicates only along the mesh dimensions that shard the tensor.
+    sharding = [i for i, placement in enumerate(dtensor.placements) if hasattr(placement, "dim")]
+    return any(is_fake(get_backend(dtensor.device_mesh.get_group(i))) for i in sharding)
 
 
 FIX = Fix(

@@ -6,32 +6,39 @@ gradient for it in its backward pass. We fill that gradient in where it is wante
 
 from __future__ import annotations
 
-import inspect
 import sys
 from typing import Any
 
-from ..fix import CannotWrap, Fix, Function, Releases, Target
-from ..log import announce
+from .. import layers
+from ..fix import CannotWrap, Fix, Function, Place, Releases, Target
+from ..gate import acts, inspection
 from ._shared import LAYERS
 
 ID = "frozen-weight-bias"
+FORWARD = Place(f"{LAYERS}:LinearWithFrozenWeight.forward(ctx, input, weight, bias)")
 BIAS = 2  # after the input and the weight
 
 
 def wrap(original: Function) -> Function:
-    forward = sys.modules[LAYERS].LinearWithFrozenWeight.forward
-    if list(inspect.signature(forward).parameters)[1:][BIAS] != "bias":
+    function = sys.modules[LAYERS].LinearWithFrozenWeight
+    if not layers.takes(function.forward, FORWARD, function):
         raise CannotWrap("the bias is not the third input of its forward pass")
 
-    def backward(ctx: Any, grad_output: Any, *more: Any) -> Any:
-        grads = original(ctx, grad_output, *more)
-        if not ctx.needs_input_grad[BIAS] or grads[BIAS] is not None:
-            return grads
-        announce(ID, "a trainable bias next to a frozen weight got no gradient; computed it")
-        grad_bias = grad_output.reshape(-1, grad_output.size(-1)).sum(0)
-        return (*grads[:BIAS], grad_bias, *grads[BIAS + 1 :])
+    def backward(ctx: Any, grad_output: Any, *more: Any, **kwargs: Any) -> Any:
+        grads = original(ctx, grad_output, *more, **kwargs)
+        if _lacks_the_bias(ctx, grads) and acts(
+            ID, "a trainable bias next to a frozen weight got no gradient; computed it"
+        ):
+            grad_bias = grad_output.flatten(0, -2).sum(0) if grad_output.dim() > 1 else grad_output
+            return (*grads[:BIAS], grad_bias, *grads[BIAS + 1 :])
+        return grads
 
     return backward
+
+
+@inspection(ID)
+def _lacks_the_bias(ctx: Any, grads: Any) -> bool:
+    return bool(ctx.needs_input_grad[BIAS] and grads[BIAS] is None)
 
 
 FIX = Fix(

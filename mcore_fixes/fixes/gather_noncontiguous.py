@@ -7,14 +7,14 @@ copies. Both sides need it: equal layouts on the two sides can be right by accid
 from __future__ import annotations
 
 from ..fix import Fix, Function, Releases, Target
-from ._shared import TORCH_GATHER
+from ._shared import TORCH_GATHER, in_torch_distributed
 from ._views import with_contiguous_buffers
 
 ID = "gather-noncontiguous"
 
 
 def wrap(original: Function) -> Function:
-    return with_contiguous_buffers(original, ID, "gather_list", output="gather_list")
+    return with_contiguous_buffers(original, ID, "gather_list", writes_the_list=True)
 
 
 FIX = Fix(
@@ -22,7 +22,7 @@ FIX = Fix(
     symptom="torch.distributed.gather scrambles a transposed or sliced tensor",
     example="Rank 1 gathers [[1,2,3],[4,5,6]].t(), and the root gets [[1,2],[3,4],[5,6]]. It "
     "should get [[1,4],[2,5],[3,6]].",
-    targets=[Target(wrap, "torch.distributed.distributed_c10d:gather(tensor, gather_list)")],
+    targets=[Target(wrap, *in_torch_distributed("gather(tensor, gather_list)"))],
     affected={"torch": Releases("1.13", "2.8")},
     bug=TORCH_GATHER,
     upstream="gloo is fixed; on NCCL, torch 2.9 raises for the input and gather_list is pending",

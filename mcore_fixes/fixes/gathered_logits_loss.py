@@ -9,9 +9,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..fix import Fix, Function, NotNeeded, Releases, Target
-from ..log import announce
-from ..recognise import mentions
+from ..fix import Fix, Function, Releases, Target
+from ..gate import acts, inspection, stand_back
 from ._shared import MEGATRON_LM
 
 ID = "gathered-logits-loss"
@@ -19,31 +18,39 @@ LIMIT = "the Transformer Engine and Liger fused losses are left as they are"
 
 
 def wrap(original: Function) -> Function:
-    if mentions(original, "_local_vocab_logits"):
-        raise NotNeeded("has the source patch")
-
     def compute_loss(self: Any, labels: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
-        head = getattr(self, "output_layer", None)
-        if head is None:  # T5 keeps it one level down
-            head = getattr(getattr(self, "lm_head", None), "output_layer", None)
-        whole = getattr(head, "output_size", None)
-        if logits.size(-1) == whole and getattr(head, "output_size_per_partition", whole) < whole:
-            logits = _own_slice(logits, head, self.config)
+        head = _head_that_gathered(self, logits)
+        if head is not None and acts(
+            ID, "the sharded loss got gathered logits; gave it this rank's slice"
+        ):
+            logits = _own_slice(logits, head)
         return original(self, labels, logits, *args, **kwargs)
 
     return compute_loss
 
 
-def _own_slice(logits: Any, head: Any, config: Any) -> Any:
+@inspection(ID)
+def _head_that_gathered(model: Any, logits: Any) -> Any:
+    outer = getattr(model, "output_layer", None)
+    if outer is None:
+        outer = getattr(model, "lm_head", None)  # T5 keeps it one level down
+    # An adapter, such as LoRA's, holds the real layer next to sharded layers of its own.
+    inside = [] if outer is None else outer.modules()
+    sharded = [layer for layer in inside if hasattr(layer, "output_size_per_partition")]
+    width = logits.size(-1)
+    if any(layer.output_size_per_partition == width for layer in sharded):
+        return None
+    head = next((layer for layer in sharded if layer.output_size == width), None)
+    fused = getattr(model.config, "cross_entropy_loss_fusion", False)
+    if head and fused and getattr(model.config, "cross_entropy_fusion_impl", "native") != "native":
+        stand_back(ID, "a fused loss got gathered logits and is WRONG. Set parallel_output=True")
+        return None
+    return head
+
+
+def _own_slice(logits: Any, head: Any) -> Any:
     from megatron.core.tensor_parallel import scatter_to_tensor_model_parallel_region
 
-    fused = getattr(config, "cross_entropy_loss_fusion", False)
-    if fused and getattr(config, "cross_entropy_fusion_impl", "native") != "native":
-        announce(
-            ID, f"the loss got gathered logits and is WRONG: {LIMIT}. Set parallel_output=True."
-        )
-        return logits
-    announce(ID, "the sharded loss got gathered logits; gave it this rank's slice")
     group = {"group": head.tp_group} if hasattr(head, "tp_group") else {}
     own = scatter_to_tensor_model_parallel_region(logits, **group)
     return own.clone() if own._is_view() else own  # for one token; the loss works in place
@@ -59,6 +66,7 @@ FIX = Fix(
             wrap,
             "megatron.core.models.common.language_module.language_module:"
             "LanguageModule.compute_language_model_loss(self, labels, logits)",
+            innermost=True,
         )
     ],
     affected={"megatron-core": Releases("0.8")},

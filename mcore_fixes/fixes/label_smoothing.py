@@ -9,42 +9,59 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..fix import CannotWrap, Fix, Function, Releases, Target
-from ..log import announce
-from ..recognise import mentions
-from ._shared import MEGATRON_LM, tensor_parallel_group
+from ..fix import Fix, Function, Releases, Target
+from ..gate import acts, inspection
+from ._shared import MEGATRON_LM
 
 ID = "label-smoothing"
 FORWARD = "_VocabParallelCrossEntropy.forward(ctx, vocab_parallel_logits, target, label_smoothing)"
+SAID = "label smoothing saw one rank's slice; spread it over the whole vocabulary"
 
 
 def wrap(original: Function) -> Function:
-    import torch
-
-    if not mentions(original, "vocab_size"):
-        raise CannotWrap("it does not record the size of the vocabulary")
-
-    def forward(ctx: Any, logits: Any, target: Any, smoothing: float = 0.0, *more: Any) -> Any:
-        if not smoothing > 0:
-            return original(ctx, logits, target, smoothing, *more)
-        group = tensor_parallel_group(more[0] if more else None)
-        local, whole = logits.size(-1), logits.size(-1) * group.size()
+    def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        group = _group_if_smoothed(*args) if len(args) > 2 else None
+        if group is None:
+            return original(ctx, *args, **kwargs)
+        logits, target, smoothing, *more = args
         # Upstream would divide by zero on slices of one word.
-        loss = original(ctx, logits, target, 0.0 if local == 1 < whole else smoothing, *more)
-        if ctx.vocab_size == whole and ctx.label_smoothing == smoothing:
-            return loss
-
-        announce(ID, "label smoothing saw one rank's slice; spread it over the whole vocabulary")
-        softmax, is_elsewhere, local_target = ctx.to_save
-        log_probs = softmax.log()
-        of_target = log_probs.gather(-1, local_target.view(*target.shape, 1)).squeeze(-1)
-        sums = torch.stack([of_target.masked_fill(is_elsewhere, 0), log_probs.sum(-1)])
-        torch.distributed.all_reduce(sums, group=group)
-        ctx.label_smoothing, ctx.vocab_size = smoothing, whole
-        spread = smoothing * whole / (whole - 1)
-        return (spread - 1) * sums[0] - spread * sums[1] / whole
+        is_one_word = logits.size(-1) == 1 and acts(ID, SAID)
+        loss = original(ctx, logits, target, 0.0 if is_one_word else smoothing, *more, **kwargs)
+        if is_one_word or (_saw_a_slice(ctx, loss) and acts(ID, SAID)):
+            return _smoothed_loss(ctx, smoothing, group)
+        return loss
 
     return forward
+
+
+@inspection(ID)
+def _group_if_smoothed(logits: Any, target: Any, smoothing: Any, group: Any = None, *_: Any) -> Any:
+    from megatron.core import parallel_state
+
+    if not smoothing > 0 or logits.dim() != target.dim() + 1:
+        return None
+    if group is None:
+        group = parallel_state.get_tensor_model_parallel_group(check_initialized=False)
+    return group if group is not None and group.size() > 1 else None
+
+
+@inspection(ID)
+def _saw_a_slice(ctx: Any, loss: Any) -> bool:
+    softmax, is_elsewhere, _ = ctx.to_save
+    return bool(ctx.vocab_size == softmax.size(-1) and loss.shape == is_elsewhere.shape)
+
+
+def _smoothed_loss(ctx: Any, smoothing: float, group: Any) -> Any:
+    import torch
+
+    softmax, is_elsewhere, local_target = ctx.to_save
+    whole, log_probs = softmax.size(-1) * group.size(), softmax.log()
+    of_target = log_probs.gather(-1, local_target.view(*is_elsewhere.shape, 1)).squeeze(-1)
+    sums = torch.stack([of_target.masked_fill(is_elsewhere, 0), log_probs.sum(-1)])
+    torch.distributed.all_reduce(sums, group=group)
+    ctx.label_smoothing, ctx.vocab_size = smoothing, whole
+    spread = smoothing * whole / (whole - 1)
+    return (spread - 1) * sums[0] - spread * sums[1] / whole
 
 
 FIX = Fix(

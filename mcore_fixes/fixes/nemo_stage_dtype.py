@@ -12,46 +12,52 @@ import inspect
 import sys
 from typing import Any
 
+from .. import layers
 from ..fix import Fix, Function, NotNeeded, Releases, Target
-from ..log import announce
-from ._shared import NEMO_HANG
+from ..gate import acts, inspection
+from ._shared import NEMO_HANG, overflow_note
 
 ID = "nemo-stage-dtype"
 MODULE = "nemo.collections.nlp.modules.common.megatron.transformer"
 
 
 def wrap(original: Function) -> Function:
-    import torch
-
     nemo = sys.modules[MODULE]
-    if "config" in inspect.signature(nemo.ParallelTransformer.__init__).parameters:
-        raise NotNeeded("sends through a megatron-core that pipeline-dtype covers")
+    stage = nemo.ParallelTransformer
+    for init, *_ in layers.namesakes(stage.__init__, "__init__", stage):
+        if "config" in inspect.signature(init).parameters:
+            raise NotNeeded("sends through a megatron-core that pipeline-dtype covers")
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         output = original(self, *args, **kwargs)
-        if isinstance(output, torch.Tensor) and len(self.layers) > 0:
-            # The layers' dtype and the one that is posted both come from `precision`.
-            posted = getattr(self.layers[0], "dtype", output.dtype)
-            if output.dtype != posted and _feeds_another_stage(self, nemo.parallel_state):
-                announce(
-                    ID,
-                    f"a pipeline stage produced {output.dtype} for a receiver that posts "
-                    f"{posted}; cast it to {posted}",
-                )
-                return output.to(posted)
+        posted = _other_dtype_posted(self, output, nemo.parallel_state)
+        if posted is not None and acts(
+            ID,
+            f"a pipeline stage produced {output.dtype} for a receiver that posts {posted}; "
+            f"cast it to {posted}.{overflow_note(posted)}",
+        ):
+            return output.to(posted)
         return output
 
     return forward
 
 
-def _feeds_another_stage(transformer: Any, parallel_state: Any) -> bool:
+@inspection(ID)
+def _other_dtype_posted(transformer: Any, output: Any, parallel_state: Any) -> Any:
+    import torch
+
+    if not isinstance(output, torch.Tensor) or len(transformer.layers) == 0:
+        return None
+    # The layers' dtype and the one that is posted both come from `precision`.
+    posted = getattr(transformer.layers[0], "dtype", output.dtype)
+    if posted == output.dtype or not parallel_state.model_parallel_is_initialized():
+        return None
     # `post_process` alone does not tell: a Perceiver's inner blocks lack it at PP=1, and an
     # encoder's last stage has it although the decoder follows.
-    if not parallel_state.model_parallel_is_initialized():
-        return False
-    return parallel_state.get_pipeline_model_parallel_world_size() > 1 and not (
+    is_last = parallel_state.get_pipeline_model_parallel_world_size() == 1 or (
         transformer.post_process and parallel_state.is_pipeline_last_stage(ignore_virtual=True)
     )
+    return None if is_last else posted
 
 
 FIX = Fix(

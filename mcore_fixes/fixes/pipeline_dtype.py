@@ -7,52 +7,57 @@ contiguous. The stage keeps its own output, and autograd converts the gradient t
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
-from ..fix import Fix, Function, NotNeeded, Releases, Target
-from ..log import announce
-from ..recognise import mentions
-from ._shared import COMMUNICATE, NEMO_HANG, PendingWork
+from ..fix import Fix, Function, Releases, Target
+from ..gate import acts, inspection
+from ._shared import COMMUNICATE, NEMO_HANG, needs_copy, overflow_note
 
 ID = "pipeline-dtype"
 
 
 def wrap(original: Function) -> Function:
-    if mentions(original, "_as_posted_by_receiver"):
-        raise NotNeeded("has the source patch")
-
     def _communicate(*args: Any, **kwargs: Any) -> Any:
-        posted = (args[0].config if args else kwargs["config"]).pipeline_dtype
-        converted = []
+        copies = []
         for name in ("tensor_send_next", "tensor_send_prev"):
-            tensor = kwargs.get(name)
-            if tensor is not None and (tensor.dtype is not posted or not tensor.is_contiguous()):
-                kwargs[name] = _as_posted(tensor, posted)
-                if kwargs[name] is not tensor:
-                    converted.append(kwargs[name])
+            tensor: Any = kwargs.get(name)
+            posted = None if tensor is None else _dtype_if_unfit(tensor, args, kwargs)
+            if posted is not None and acts(ID, _message(tensor.dtype, posted)):
+                kwargs[name] = tensor.detach().to(posted).contiguous()
+                copies.append(kwargs[name])
         result = original(*args, **kwargs)
-        if converted:
-            # Nothing else refers to our buffers while an overlapped send is under way.
-            handles = result[2] or []
-            for key in list(handles) if isinstance(handles, dict) else range(len(handles)):
-                handles[key] = PendingWork(handles[key], converted)
+        if copies:
+            _keep_until_sent(copies, result)
         return result
 
     return _communicate
 
 
-def _as_posted(tensor: Any, posted: Any) -> Any:
-    if posted is not None and tensor.is_floating_point() and tensor.dtype != posted:
-        announce(
-            ID,
-            f"a pipeline stage produced {tensor.dtype} for a receiver that posts {posted}; "
-            f"sent it as {posted}. To keep full precision, set pipeline_dtype=torch.float32.",
-        )
-        return tensor.detach().to(posted).contiguous()
-    if not tensor.is_contiguous():
-        announce(ID, f"a {tensor.dtype} pipeline message was not contiguous; sent a copy")
-        return tensor.detach().contiguous()
-    return tensor
+@inspection(ID)
+def _dtype_if_unfit(tensor: Any, args: Any, kwargs: Any) -> Any:
+    posted = (args[0].config if args else kwargs["config"]).pipeline_dtype
+    if tensor.dtype is not posted and posted is not None and tensor.is_floating_point():
+        return posted
+    return tensor.dtype if needs_copy(tensor) else None
+
+
+def _message(produced: Any, posted: Any) -> str:
+    if produced == posted:
+        return f"a {produced} pipeline message was not contiguous; sent a copy"
+    return (
+        f"a pipeline stage produced {produced} for a receiver that posts {posted}; sent it as "
+        f"{posted}.{overflow_note(posted)} To keep full precision, set "
+        "pipeline_dtype=torch.float32."
+    )
+
+
+@inspection(ID)
+def _keep_until_sent(copies: list[Any], result: Any) -> None:
+    """Nothing else refers to our copies while an overlapped send is under way."""
+    handles = result[2] or []
+    for handle in filter(None, handles.values() if isinstance(handles, dict) else handles):
+        weakref.finalize(handle, id, copies)
 
 
 FIX = Fix(
@@ -60,7 +65,7 @@ FIX = Fix(
     symptom="Pipeline parallelism hangs or misreads activations under autocast or bias=false",
     example="At PP=2 with pipeline_dtype=bfloat16, a stage that outputs float32 1, 2, 3, 4 aborts "
     "the next stage on gloo. It should receive 1, 2, 3, 4.",
-    targets=[Target(wrap, *COMMUNICATE)],
+    targets=[Target(wrap, *COMMUNICATE, innermost=True)],
     affected={"megatron-core": Releases("0.3")},
     bug=NEMO_HANG,
     upstream="pending",

@@ -2,70 +2,112 @@
 
 With two stages the previous and the next rank are one peer, and messages match by order. Each
 rank sends its gradient first but receives the activation first; so do the shapes under
-`variable_seq_lengths`. We exchange the two tensors to send, which gives upstream's newer order
-in the same single batch. On fixed code that would cause the fault, so a dry run must first show
-the faulty order.
+`variable_seq_lengths`. We note which tensor is which as the schedule hands them over, and judge
+each batch as it is finally posted: the activation leaves first, and what arrives first is the
+activation. Code in between that already keeps the two apart therefore loses nothing.
 """
 
 from __future__ import annotations
 
-import sys
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
-from ..fix import Fix, Function, NotNeeded, Releases, Target
-from ..log import announce
-from ..recognise import mentions
-from ._message_order import require_crossed_messages
-from ._shared import MEGATRON_LM, P2P
+from ..fix import Fix, Function, Releases, Target
+from ..gate import acts, inspection
+from ._shared import MEGATRON_LM, P2P, in_torch_distributed
 
 ID = "pipeline-order"
-SAID = "an activation and a gradient go to the same peer; sent the activation first"
+EXCHANGE = "send_forward_backward_recv_forward_backward"  # the only call with both directions
+SAID = "an activation and a gradient were out of order for one peer; put the activation first"
 
 
-def wrap_data(original: Function) -> Function:
-    require_crossed_messages(original)
-
-    def _batched_p2p_ops(*args: Any, **kwargs: Any) -> Any:
-        forward, backward = kwargs.get("tensor_send_next"), kwargs.get("tensor_send_prev")
-        if forward is not None and backward is not None:
-            previous, following = _neighbours(**kwargs)
-            if previous == following:
-                announce(ID, SAID)
-                kwargs.update(tensor_send_next=backward, tensor_send_prev=forward)
-        return original(*args, **kwargs)
-
-    return _batched_p2p_ops
+@dataclass
+class _Exchange:
+    activation: Any
+    gradient: Any
+    first_shape: Any = None  # the buffer for the shape that arrives first
+    first_buffer: Any = None
 
 
-def wrap_shapes(original: Function) -> Function:
-    if mentions(original, "_batched_p2p_ops"):
-        raise NotNeeded("leaves the order to _batched_p2p_ops")
-    require_crossed_messages(original)
-    names = original.__code__.co_varnames[: original.__code__.co_argcount]
-
-    def _communicate_shapes(*args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(names, args)), **kwargs}
-        forward, backward = given["tensor_send_next"], given["tensor_send_prev"]
-        if forward is not None and backward is not None:
-            this = given.get("self")
-            config = given["config"] if this is None else this.config
-            previous, following = (
-                _neighbours() if this is None else (this.prev_rank, this.next_rank)
-            )
-            if previous == following and not config.use_ring_exchange_p2p:
-                announce(ID, SAID)
-                given.update(tensor_send_next=backward, tensor_send_prev=forward)
-                return original(**given)
-        return original(*args, **kwargs)
-
-    return _communicate_shapes
+_current: ContextVar[_Exchange | None] = ContextVar(ID, default=None)
 
 
-def _neighbours(prev_pipeline_rank: Any = None, next_pipeline_rank: Any = None, **_: Any) -> Any:
-    if prev_pipeline_rank is not None:
-        return prev_pipeline_rank, next_pipeline_rank
-    p2p = sys.modules[P2P]  # older releases ask the global state
-    return p2p.get_pipeline_model_parallel_prev_rank(), p2p.get_pipeline_model_parallel_next_rank()
+def wrap_exchange(original: Function) -> Function:
+    def exchange(*args: Any, **kwargs: Any) -> Any:
+        noted = _noted(args, kwargs)
+        token = _current.set(noted)
+        try:
+            received = original(*args, **kwargs)
+        finally:
+            _current.reset(token)
+        if noted and _came_back_crossed(received, noted) and acts(ID, SAID):
+            return received[1], received[0]
+        return received
+
+    return exchange
+
+
+def wrap_batch(original: Function) -> Function:
+    def batch_isend_irecv(p2p_op_list: Any, *args: Any, **kwargs: Any) -> Any:
+        noted = _current.get()
+        if noted is not None:
+            p2p_op_list = _in_order(p2p_op_list, noted) or p2p_op_list
+        return original(p2p_op_list, *args, **kwargs)
+
+    return batch_isend_irecv
+
+
+@inspection(ID)
+def _noted(args: Any, kwargs: Any) -> _Exchange:
+    tensors = args[1:] if args and hasattr(args[0], "pp_group") else args
+    given = {**dict(zip(("output_tensor", "input_tensor_grad"), tensors)), **kwargs}
+    first, second = given["output_tensor"], given["input_tensor_grad"]
+    # Someone's cure above us may have exchanged the two. Only an activation needs a gradient.
+    if first is not None and second is not None and second.requires_grad > first.requires_grad:
+        first, second = second, first
+    return _Exchange(first, second)
+
+
+@inspection(ID)
+def _in_order(operations: Any, noted: _Exchange) -> Any:
+    operations = list(operations)
+    for kind, is_crossed in ("isend", _sends_gradient_first), ("irecv", _awaits_gradient_first):
+        places = [index for index, each in enumerate(operations) if each.op.__name__ == kind]
+        pair = [operations[index] for index in places]
+        if len(pair) == 2 and len({(each.peer, each.group, each.tag) for each in pair}) == 1:
+            if is_crossed(pair[0].tensor, pair[1].tensor, noted) and acts(ID, SAID):
+                operations[places[1]], operations[places[0]] = pair
+            first = operations[places[0]].tensor
+            if kind == "irecv":
+                setattr(noted, "first_shape" if _is_a_shape(first) else "first_buffer", first)
+    return operations
+
+
+def _sends_gradient_first(first: Any, second: Any, noted: _Exchange) -> bool:
+    if _is_a_shape(first):
+        return bool(noted.activation.shape != noted.gradient.shape == tuple(first.tolist()))
+    if first is noted.activation or second is noted.gradient:
+        return False
+    if first is noted.gradient or second is noted.activation:
+        return True
+    if first.requires_grad == second.requires_grad:
+        raise LookupError("other code sends copies of both tensors")
+    return bool(second.requires_grad)
+
+
+def _awaits_gradient_first(first: Any, second: Any, noted: _Exchange) -> bool:
+    """Buffers of one shape can be told apart, and exchanged, only once they are handed back."""
+    return bool(first.shape != second.shape == tuple(noted.first_shape.tolist()))
+
+
+def _is_a_shape(tensor: Any) -> bool:
+    return tensor.dim() == 1 and not tensor.is_floating_point()
+
+
+@inspection(ID)
+def _came_back_crossed(received: Any, noted: _Exchange) -> bool:
+    return noted.first_buffer is not None and received[1] is noted.first_buffer
 
 
 FIX = Fix(
@@ -74,12 +116,12 @@ FIX = Fix(
     example="Four chunks y = w*x + 1 with w = 2, 3, 4, 5 on inputs 1, 2, 3, 4 give losses 206, "
     "326, 426, 546. They should be 206, 326, 446, 566.",
     targets=[
-        Target(wrap_data, f"{P2P}:_batched_p2p_ops(*, tensor_send_prev, tensor_send_next)"),
         Target(
-            wrap_shapes,
-            f"{P2P}:_communicate_shapes(tensor_send_next, tensor_send_prev)",
-            f"{P2P}:P2PCommunicator._communicate_shapes(self, tensor_send_next, tensor_send_prev)",
+            wrap_exchange,
+            f"{P2P}:{EXCHANGE}(output_tensor, input_tensor_grad)",
+            f"{P2P}:P2PCommunicator.{EXCHANGE}(self, output_tensor, input_tensor_grad)",
         ),
+        Target(wrap_batch, *in_torch_distributed("batch_isend_irecv(p2p_op_list)")),
     ],
     affected={"megatron-core": Releases("0.8", "0.19")},
     bug=f"{MEGATRON_LM}/issues/1450",

@@ -1,47 +1,60 @@
 """A short last batch, packed sequences or a wrong `seq_length` hang a pipeline or corrupt it.
 
 The next stage posts a buffer of the configured shape, and nothing checks the message against
-it. We raise on the sender instead. A send-only call is not told that shape, so we note it as
-the schedule works it out. Sends that are not the schedule's own go unchecked: there we cannot
-be sure what the receiver posts.
+it. We raise on the sender instead, or warn where we cannot be sure what the receiver posts. A
+send-only call is not told that shape, so we note it as the schedule works it out. Sends that are
+not the schedule's own go unchecked.
 """
 
 from __future__ import annotations
 
+import inspect
+import math
 import sys
 import threading
 from typing import Any
 
+from .. import layers
 from ..fix import Fix, Function, Releases, Target
+from ..gate import acts, inspection, stand_back
 from ._shared import COMMUNICATE, P2P
 
 ID = "pipeline-shape"
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 PIPELINING = f"{SCHEDULES}:forward_backward_pipelining"
+SHAPING = (
+    "get_tensor_shapes",
+    "_communicate",
+    "send_",
+    "recv_",
+)  # functions that can alter a shape
 
 
 class _Run(threading.local):
     checking = False  # in one of Megatron's schedules, and outside the model's own code
+    arguments: Any = None  # of that schedule
     interleaved = False  # that schedule has one shape, and passes it to every call
     shapes: Any = ()  # the other schedule's shapes, one for each output of the stage
-    unsent: Any = ()  # those still to go for this microbatch
+    sent = 0  # how many of those have gone for this microbatch
 
 
 run = _Run()
 
 
-def wrap_schedule(original: Function) -> Function:
-    interleaved = original.__name__.endswith("_with_interleaving")
+def _schedule(original: Function, interleaved: bool) -> Function:
+    def adjusting(adjust: Function) -> Function:
+        def adjust_tensor_shapes(*args: Any, **kwargs: Any) -> Any:
+            adjusted = adjust(*args, **kwargs)
+            run.shapes = _shapes_to_send(adjusted)
+            return adjusted
+
+        return adjust_tensor_shapes
 
     def schedule(*args: Any, **kwargs: Any) -> Any:
-        adjust = kwargs.get("adjust_tensor_shapes_fn")
-        if adjust is not None:
-            kwargs["adjust_tensor_shapes_fn"] = _noting(adjust, kwargs.get("forward_only", False))
-        # A communicator of another class may post other shapes than it is told.
-        custom = kwargs.get("p2p_communicator")
+        if kwargs.get("adjust_tensor_shapes_fn") is not None:
+            kwargs["adjust_tensor_shapes_fn"] = adjusting(kwargs["adjust_tensor_shapes_fn"])
         outer = dict(vars(run))
-        run.checking = custom is None or type(custom) is sys.modules[P2P].P2PCommunicator
-        run.interleaved, run.shapes, run.unsent = interleaved, (), ()
+        vars(run).update(checking=True, arguments=kwargs, interleaved=interleaved, shapes=())
         try:
             return original(*args, **kwargs)
         finally:
@@ -51,17 +64,18 @@ def wrap_schedule(original: Function) -> Function:
     return schedule
 
 
-def _noting(adjust: Function, forward_only: bool) -> Function:
-    def adjust_tensor_shapes(to_receive: Any, to_send: Any) -> Any:
-        before = list(to_send)
-        to_receive, to_send = adjust(to_receive, to_send)
-        # Without a backward pass Megatron has no use for the shapes to send, so a function that
-        # leaves them alone may yet change what the next stage posts.
-        shapes = [to_send] if not to_send or isinstance(to_send[0], int) else list(to_send)
-        run.shapes = () if forward_only and shapes == before else shapes
-        return to_receive, to_send
+def wrap_interleaved(original: Function) -> Function:
+    return _schedule(original, interleaved=True)
 
-    return adjust_tensor_shapes
+
+def wrap_1f1b(original: Function) -> Function:
+    return _schedule(original, interleaved=False)
+
+
+@inspection(ID)
+def _shapes_to_send(adjusted: Any) -> Any:
+    to_send = adjusted[1]
+    return [to_send] if not to_send or isinstance(to_send[0], int) else to_send
 
 
 def wrap_get_tensor_shapes(original: Function) -> Function:
@@ -80,40 +94,72 @@ def wrap_forward_step(original: Function) -> Function:
         try:
             return original(*args, **kwargs)
         finally:
-            run.checking, run.unsent = checking, [s for s in run.shapes if s is not None]
+            run.checking, run.sent = checking, 0
 
     return forward_step
 
 
 def wrap_communicate(original: Function) -> Function:
     def _communicate(*args: Any, **kwargs: Any) -> Any:
-        tensor = kwargs.get("tensor_send_next")
-        if tensor is not None and run.checking:
-            if run.interleaved:
-                posted = kwargs["tensor_shape"]
-            else:
-                posted = run.unsent.pop(0) if run.unsent else None
-            if posted and tensor.shape != tuple(posted):
-                _refuse_unless_harmless(tuple(tensor.shape), tuple(posted), args, kwargs)
+        if run.checking and kwargs.get("tensor_send_next") is not None:
+            misfit = _sure_misfit(kwargs["tensor_send_next"], args[0] if args else None, kwargs)
+            if misfit and acts(ID, "a message does not fit the next stage's buffer; refused it"):
+                raise RuntimeError(
+                    f"{misfit} Pass the schedule the seq_length and micro_batch_size of the data, "
+                    f"or set variable_seq_lengths=True if they vary. (mcore-fixes: {ID})"
+                )
         return original(*args, **kwargs)
 
     return _communicate
 
 
-def _refuse_unless_harmless(sent: Any, posted: Any, args: Any, kwargs: Any) -> None:
+@inspection(ID)
+def _sure_misfit(tensor: Any, communicator: Any, kwargs: Any) -> str | None:
+    if run.interleaved:
+        posted = kwargs["tensor_shape"]
+    else:
+        unsent = [shape for shape in run.shapes or () if shape is not None][run.sent :]
+        posted, run.sent = unsent[0] if unsent else None, run.sent + 1
+    if not posted or [n for n in tensor.shape if n != 1] == [n for n in posted if n != 1]:
+        return None  # every value lands in its place
+    config = communicator.config if communicator else kwargs["config"]
+    if config.variable_seq_lengths or getattr(config, "mtp_standalone", False):
+        return None  # the stages exchange their shapes
+    p2p = sys.modules[P2P]
+    if communicator and type(run.arguments.get("p2p_communicator") or communicator) is not (
+        p2p.P2PCommunicator
+    ):
+        return None  # a communicator of another class may post other shapes than it is told
+    stage = communicator.pp_group.rank() if communicator else _global_stage()
+    misfit = (
+        f"Pipeline stage {stage} produced shape {tuple(tensor.shape)}, but the next stage posts a "
+        f"buffer of shape {tuple(posted)}."
+    )
+    if _may_be_meant(tensor, posted) or any(
+        map(_is_patched, (sys.modules[SCHEDULES], p2p, communicator))
+    ):
+        stand_back(ID, "sent a message that may not fit the next stage's buffer", f". {misfit}")
+        return None
+    return misfit
+
+
+def _global_stage() -> int:
     from megatron.core import parallel_state
 
-    config = args[0].config if args else kwargs["config"]
-    if config.variable_seq_lengths or getattr(config, "mtp_standalone", False):
-        return  # the stages exchange their shapes
-    if [n for n in sent if n != 1] == [n for n in posted if n != 1]:
-        return  # every value still lands in its place
-    stage = args[0].pp_group.rank() if args else parallel_state.get_pipeline_model_parallel_rank()
-    raise RuntimeError(
-        f"Pipeline stage {stage} produced shape {sent}, but the next stage posts a buffer of "
-        f"shape {posted}. Pass the schedule the seq_length and micro_batch_size of the data, or "
-        f"set variable_seq_lengths=True if they vary. (mcore-fixes: {ID})"
-    )
+    return int(parallel_state.get_pipeline_model_parallel_rank())
+
+
+def _may_be_meant(tensor: Any, posted: Any) -> bool:
+    """A gradient has to have its tensor's shape. Where none comes back, a run is freer."""
+    forward_only = run.arguments.get("forward_only")
+    if forward_only and run.arguments.get("adjust_tensor_shapes_fn"):
+        return True  # nothing then uses the shapes to send, so they need not be the receiver's
+    return (forward_only or not tensor.requires_grad) and tensor.numel() == math.prod(posted)
+
+
+def _is_patched(holder: Any) -> bool:
+    shaping = (name for name in dir(holder) if name.startswith(SHAPING))
+    return any(layers.is_foreign(inspect.getattr_static(holder, name)) for name in shaping)
 
 
 FIX = Fix(
@@ -123,8 +169,8 @@ FIX = Fix(
     "sends it. It should raise an error that names both shapes.",
     targets=[
         Target(wrap_communicate, *COMMUNICATE),
-        Target(wrap_schedule, f"{PIPELINING}_with_interleaving(*, forward_only)"),
-        Target(wrap_schedule, f"{PIPELINING}_without_interleaving(*, forward_only)"),
+        Target(wrap_interleaved, f"{PIPELINING}_with_interleaving(*, forward_only)"),
+        Target(wrap_1f1b, f"{PIPELINING}_without_interleaving(*, forward_only)"),
         Target(wrap_get_tensor_shapes, f"{SCHEDULES}:get_tensor_shapes()"),
         Target(wrap_forward_step, f"{SCHEDULES}:forward_step()"),
     ],

@@ -6,15 +6,13 @@ that is a copy, so the sum is thrown away. We hand it a contiguous tensor to beg
 
 from __future__ import annotations
 
-import inspect
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any
 
-from ..fix import CannotWrap, Fix, Function, NotNeeded, Releases, Target
-from ..log import announce
-from ..recognise import Dummy, dry_run
-from ._shared import MEGATRON_LM, tensor_parallel_group
+from .. import layers
+from ..fix import Fix, Function, NotNeeded, Releases, Target
+from ..gate import acts, inspection
+from ._shared import MEGATRON_LM, needs_copy
 
 ID = "reduce-noncontiguous"
 
@@ -23,35 +21,47 @@ def wrap(original: Function) -> Function:
     if _returns_the_reduced_copy(original):
         raise NotNeeded("already returns the contiguous copy that it reduced")
 
-    def general(input_: Any, *args: Any, **kwargs: Any) -> Any:
-        if not input_.is_contiguous():
-            input_ = _for_reducing(input_, args[0] if args else kwargs.get("group"))
+    def _reduce(input_: Any, *args: Any, **kwargs: Any) -> Any:
+        if _loses_its_sum(input_, args[0] if args else kwargs.get("group")) and acts(
+            ID, "_reduce got a non-contiguous tensor; returned a reduced copy"
+        ):
+            input_ = input_.contiguous()
         return original(input_, *args, **kwargs)
 
-    # This runs several times a layer, and passing on *args would double what it adds.
-    def without_group(input_: Any) -> Any:
-        return original(input_ if input_.is_contiguous() else _for_reducing(input_, None))
-
-    def with_group(input_: Any, group: Any) -> Any:
-        return original(input_ if input_.is_contiguous() else _for_reducing(input_, group), group)
-
-    released: dict[str, Function] = {"(input_)": without_group, "(input_, group)": with_group}
-    return released.get(str(inspect.signature(original, follow_wrapped=False)), general)
+    return _reduce
 
 
-def _for_reducing(tensor: Any, group: Any) -> Any:
-    if tensor_parallel_group(group).size() == 1:
-        return tensor
-    announce(ID, "_reduce got a non-contiguous tensor; returned a reduced copy")
-    return tensor.contiguous()
+@inspection(ID)
+def _loses_its_sum(tensor: Any, group: Any) -> bool:
+    if not needs_copy(tensor):
+        return False
+    if group is not None:
+        return bool(group.size() > 1)
+    from megatron.core import parallel_state
+
+    # As upstream asks it: a checkpoint converter sets the size, and makes no group.
+    return bool(parallel_state.get_tensor_model_parallel_world_size() > 1)
+
+
+class _SilentGroup:
+    def size(self) -> int:
+        return 2
+
+    def allreduce(self, *args: Any) -> Any:
+        return self  # as the handle too
+
+    def wait(self) -> None:
+        pass
 
 
 def _returns_the_reduced_copy(original: Function) -> bool:
-    calls: list[Dummy] = []
-    with suppress(CannotWrap):  # on unknown code the wrapper is harmless
-        result = dry_run(original, calls, group=SimpleNamespace(size=lambda: 2))
-        reduced = [call.args[0] for call in calls if call.dummy_name == "all_reduce"]
-        return any(t is result and t.dummy_name == "contiguous" for t in reduced)
+    """Probe with a group that sends nothing. The wrapper would be harmless, but cry wolf."""
+    if layers.is_upstreams(original):  # other people's code may use a real group instead
+        with suppress(Exception):
+            import torch
+
+            tensor = torch.zeros(2, 2, device="cpu").t()
+            return bool(original(tensor, group=_SilentGroup()).is_contiguous())
     return False
 
 
@@ -64,4 +74,5 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.8", "0.18")},
     bug=f"{MEGATRON_LM}/pull/5338",
     upstream="fixed in megatron-core 0.19",
+    upstream_commit="60f338a9cd328e71b272c42d6723ebeabb51fef3",
 )

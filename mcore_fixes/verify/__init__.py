@@ -39,8 +39,7 @@ def cases(fixes: Sequence[Fix], named: bool) -> list[tuple[Fix, str]]:
             if projects.folder(project) is None:
                 continue
             too_old = releases.start_after(projects.version(project))
-            gone = not any(map(projects.has_module, fix.modules(project)))
-            if named or not (too_old or (gone and states.out_of_range(fix, project))):
+            if named or not (too_old or states.lacks_the_code(fix, project)):
                 found.append((fix, project))
     return found
 
@@ -65,8 +64,8 @@ def _prove(row: Row, fix: Fix, hosts: list[Host], placement: Placement, deadline
     loaded = placement.share([host.wait_until_loaded() for host in hosts])
     for kind, text in loaded:
         if kind != VALUE:
-            excused = kind == ABSENT or not any(map(projects.has_module, fix.modules(row.project)))
-            if excused and states.out_of_range(fix, row.project):
+            is_absent = kind == ABSENT and states.may_lack(fix, row.project)
+            if is_absent or states.lacks_the_code(fix, row.project):
                 return row._replace(verdict=NOT_AFFECTED, note=text)
             return row._replace(note=text)
 

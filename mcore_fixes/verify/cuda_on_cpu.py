@@ -42,6 +42,7 @@ def install() -> None:
     cuda.stream = lambda stream: contextlib.nullcontext()
     cuda.is_current_stream_capturing = lambda: False
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+    torch.Tensor.type = _named_as_on_cuda(torch.Tensor.type)
     for name in FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name), "device"))
     torch.baddbmm = _safe_at_beta_zero(torch.baddbmm)
@@ -74,6 +75,16 @@ def _on_cpu(function: Callable[..., Any], keyword: str) -> Callable[..., Any]:
         return function(*("cpu" if type(a) is str and a == "cuda" else a for a in args), **kwargs)
 
     return on_cpu
+
+
+def _named_as_on_cuda(type_: Callable[..., Any]) -> Callable[..., Any]:
+    """The optimizers tell dtypes apart by names such as "torch.cuda.FloatTensor"."""
+
+    def like_cuda(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        result = type_(tensor, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    return like_cuda
 
 
 def _safe_at_beta_zero(baddbmm: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -41,17 +42,23 @@ class Host:
     def start_loading(self, reproducer: str, project: str) -> None:
         if self._process is None:
             self._connection, theirs = Pipe()
+            watched, self._lifeline = Pipe(duplex=False)
             command = [sys.executable, "-m", f"{__package__}.worker"]
             self._process = subprocess.Popen(
                 [*command, str(theirs.fileno()), self._placement.backend],
                 env=self._environment,
                 cwd=self._folder,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), watched.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
                 start_new_session=True,  # so that one signal reaches all that it has started
             )
+            # However we end, our end of this pipe closes, and the kernel then sends SIGIO to the
+            # worker and its ranks. That ends them even in the middle of an import.
+            fcntl.fcntl(watched, fcntl.F_SETOWN, -self._process.pid)
+            fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)
+            watched.close()
             theirs.close()
         self._send(("load", reproducer, project))
 
@@ -83,4 +90,5 @@ class Host:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self._connection.close()
+            self._lifeline.close()
             self._process = None

@@ -10,6 +10,8 @@ import traceback
 from multiprocessing.connection import Connection, wait
 from typing import Any, Callable, NamedTuple, Sequence
 
+from ..log import describe
+
 VALUE = "value"
 ERROR = "error"  # an exception, or a failure before the ranks had met
 CRASH = "crash"
@@ -24,22 +26,14 @@ class Result(NamedTuple):
     content: Any
 
 
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
-
-
 def launch(
     meet: Callable[[Any], None],
     work: Callable[[], Any],
     ranks: Sequence[Any],
     deadline: float,
     start_method: str = "fork",
-    lifeline: Connection | None = None,
 ) -> list[Result]:
-    """Call `meet(rank)` and then `work()` in a new process for each of `ranks`.
-
-    Gives up at once if `lifeline` becomes readable, which means that its other end is gone.
-    """
+    """Call `meet(rank)` and then `work()` in a new process for each of `ranks`."""
     context: Any = multiprocessing.get_context(start_method)
     processes: dict[Any, Any] = {}
     results: dict[Any, Result] = {}
@@ -54,10 +48,8 @@ def launch(
         end = time.monotonic() + deadline
         while len(results) < len(processes):
             open_ = [reader for reader in processes if reader not in results]
-            ready: list[Any] = wait(
-                open_ + ([lifeline] if lifeline else []), end - time.monotonic()
-            )
-            if not ready or lifeline in ready:
+            ready: list[Any] = wait(open_, end - time.monotonic())
+            if not ready:
                 break
             for reader in ready:
                 result = _receive(reader, processes[reader], has_met=reader in met)

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import states
+from .. import hooks, states
+from ..log import describe
 from . import cuda_on_cpu
-from .launch import ABSENT, ERROR, VALUE, Result, describe, launch
+from .launch import ABSENT, ERROR, VALUE, Result, launch
 from .placement import PATIENCE, Seat
 from .reproducers import Absent
 
@@ -28,48 +29,44 @@ def serve(connection: Connection, backend: str) -> None:
         request, *details = connection.recv()
         if request == "load":
             name, project = details
-            connection.send([_load(name, project)])
+            connection.send([load(name, project)])
         else:
             seats, deadline = details
-            on_fake = getattr(_reproducer(name), "BACKEND", None) == "fake"
+            on_fake = getattr(reproducer(name), "BACKEND", None) == "fake"
             meet = partial(take_seat, None if on_fake else backend)
             # Importing Transformer Engine starts CUDA, which does not survive a fork.
             method = "fork" if backend == "gloo" else "spawn"
-            work = partial(_run, name, project)
-            connection.send(launch(meet, work, seats, deadline, method, lifeline=connection))
+            work = partial(run, name, project)
+            connection.send(launch(meet, work, seats, deadline, method))
 
 
-def _reproducer(name: str) -> Any:
+def reproducer(name: str) -> Any:
     return importlib.import_module(f"{__package__}.reproducers.{name}")
 
 
-def _load(name: str, project: str) -> Result:
+def load(name: str, project: str) -> Result:
     fix = next(fix for fix in states.fixes.values() if fix.module_name == name)
     try:
-        reproducer = _reproducer(name)
-        if hasattr(reproducer, "load"):
-            reproducer.load(project)
+        module = reproducer(name)
+        if hasattr(module, "load"):
+            module.load(project)
     except Absent as reason:
         return Result(ABSENT, str(reason))
     except Exception as error:
         traceback.print_exc()
         return Result(ERROR, f"importing {project} raised {describe(error)}")
     about = {
-        "right": reproducer.RIGHT,
-        "ranks": reproducer.RANKS,
-        "backend": getattr(reproducer, "BACKEND", None),
-        "status": states.status()[fix.id],
+        "right": module.RIGHT,
+        "ranks": module.RANKS,
+        "backend": getattr(module, "BACKEND", None),
+        "status": hooks.status()[fix.id],
     }
     return Result(VALUE, about)
 
 
-def _run(name: str, project: str) -> Any:
-    reproducer = _reproducer(name)
-    return (
-        reproducer.run(reproducer.load(project))
-        if hasattr(reproducer, "load")
-        else reproducer.run()
-    )
+def run(name: str, project: str) -> Any:
+    module = reproducer(name)
+    return module.run(module.load(project)) if hasattr(module, "load") else module.run()
 
 
 def take_seat(backend: str | None, seat: Seat) -> None:

@@ -60,6 +60,13 @@ def test_torch_tests_fail_without_the_plugin():
         assert any("test_any_layout_on_either_side" in text for text in outcome["failures"])
 
 
+@pytest.mark.parametrize("version", ["0.9.0", "0.16.1", "0.21.0"])
+def test_plugin_beside_other_code(version):
+    arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "tests/in_release"
+    done = setup_of("megatron-core", version).run(*arguments)
+    assert done.returncode == 0, done.stdout
+
+
 def test_engine_on_the_oldest_python_and_wrapt():
     done = Setup(TORCH_1_13).run("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/plugin")
     assert done.returncode == 0, done.stdout

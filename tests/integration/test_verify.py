@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from mcore_fixes.cli import main
+from tools.environments import setup_of
 
 from .conftest import LOOPBACK
 
@@ -47,9 +48,20 @@ def test_status_and_verify_on_a_patched_tree(affected, tree):
     fixes = json.loads(done.stdout)["fixes"]
     assert done.returncode == 0
     assert sum("the source has its patch" in found["reason"] for found in fixes.values()) == 11
-    assert (
-        fixes["pipeline-order"]["state"] == fixes["reduce-noncontiguous"]["state"] == "not needed"
-    )
+    assert fixes["reduce-noncontiguous"]["state"] == "not needed"
+
+
+def test_disabling_does_not_turn_a_patch_off(affected, tree):
+    assert main(["patch", "apply", "expert-grad-group", "--target", str(tree)]) == 0
+    done = affected.run("-m", "mcore_fixes", "status", ahead=[tree], MCORE_FIXES_DISABLE="all")
+    [line] = [line for line in done.stdout.splitlines() if "patch revert" in line]
+    assert line.startswith("expert-grad-group") and "disabled" in line
+
+
+def test_pre_release_without_megatron_fsdp():
+    code = "import mcore_fixes, megatron.core; print(mcore_fixes.status()['fsdp-key-order'])"
+    done = setup_of("megatron-core", "0.14.0rc4").run("-c", code, MCORE_FIXES_STRICT="1")
+    assert "'state': 'not needed'" in done.stdout, done.stderr
 
 
 def test_under_torchrun_with_a_rank_to_spare(affected):
@@ -63,16 +75,21 @@ def is_running(pid):
     return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL, "deadline"])
-def test_hang_leaves_no_process_behind(affected, tree, tmp_path, ending):
+@pytest.mark.parametrize(
+    "ending, in_import",
+    [(signal.SIGINT, False), (signal.SIGKILL, False), (signal.SIGKILL, True), ("deadline", False)],
+)
+def test_hang_leaves_no_process_behind(affected, tree, tmp_path, ending, in_import):
     pids = tmp_path / "pids"
     hang = f"""
 def _reduce(input_, group):
     import os, time
+    if type(group).__name__ == "_SilentGroup":  # the plugin's probe
+        return input_
     print(os.getpid(), os.getppid(), file=open({str(pids)!r}, "a"), flush=True)
     time.sleep(600)
 """
-    append(tree / MAPPINGS, hang)
+    append(tree / MAPPINGS, hang + "_reduce(None, None)\n" * in_import)
     command = [affected.base.interpreter(), "-m", "mcore_fixes", "verify", "reduce-noncontiguous"]
     with subprocess.Popen(
         [*command, "--deadline", "6" if ending == "deadline" else "300"],

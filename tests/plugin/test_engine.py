@@ -17,14 +17,13 @@ MATHS = """
 PLUGIN = """
     from mcore_fixes import hooks, projects, status
     from mcore_fixes.fix import Fix, Releases, Target
-    from mcore_fixes.log import announce
+    from mcore_fixes.gate import acts
 
     projects.PROJECTS["toy"] = projects.Project("toy", "1.0", "1.5")
 
     def add_one(original):
         def wrapper(*args, **kwargs):
-            announce("add-one", "added one")
-            return original(*args, **kwargs) + 1
+            return original(*args, **kwargs) + acts("add-one", "added one")
         return wrapper
 
     def flip(original):
@@ -140,13 +139,34 @@ def test_logs_one_line_when_it_first_acts(toy):
         ("ours.__wrapped__", "failed"),
         ("functools.wraps(ours)(lambda x: 0)", "failed"),
         ("functools.wraps(ours)(lambda x: ours(x))", "applied"),
+        ("lambda x: ours(x)", "applied"),
+        ("(lambda f: lambda x: f(x))(ours)", "applied"),
+        ("(lambda f: lambda x: [f(y) for y in [x]][0])(lambda x: ours(x))", "applied"),
+        ("lambda x, f=ours: f(x)", "applied"),
+        ("lambda x, *, f=ours: f(x)", "applied"),
+        ("functools.partial(ours, loud=True)", "applied"),
+        ("functools.lru_cache(None)(ours)", "applied"),
+        ("lambda x: saved['double'](x)", "applied"),
+        ("lambda x: toy.maths.saved(x)", "applied"),
+        ("Patcher(ours)", "applied"),
+        ("Patcher(ours).__call__", "applied"),
+        ("Patcher(abs)", "failed"),
         ("wrapt.FunctionWrapper(ours, lambda f, _, a, k: f(*a, **k))", "applied"),
     ],
 )
 def test_applied_means_in_force_now(toy, replacement, state):
     toy.run(f"""
         import functools, wrapt, plugin, toy.maths
-        ours = toy.maths.double
+        ours = toy.maths.saved = toy.maths.double
+        saved = dict(double=ours)
+
+        class Patcher:
+            def __init__(self, inner):
+                self.inner = inner
+
+            def __call__(self, x):
+                return self.inner(x)
+
         toy.maths.double = {replacement}
         assert plugin.state() == {state!r}
         assert ("replaced" in plugin.reason()) == {state == "failed"}
@@ -155,11 +175,45 @@ def test_applied_means_in_force_now(toy, replacement, state):
     """)
 
 
-def test_module_that_bypassed_the_hooks(toy):
+def test_stub_in_place_of_the_module(toy):
     toy.run("""
         import sys, types, plugin
         sys.modules["toy.maths"] = types.ModuleType("toy.maths")
         assert plugin.state() == "failed"
+    """)
+
+
+def test_module_that_another_finder_loaded_is_made_up_for(toy):
+    log = toy.run("""
+        import importlib.machinery, sys, plugin
+        sys.meta_path.insert(0, importlib.machinery.PathFinder)  # as typeguard and pytest do
+        import toy.user
+        assert toy.user.double(2) == 3
+        assert plugin.state() == "applied" and "past the import hooks" in plugin.reason()
+        assert toy.user.double(2) == 4
+    """)
+    assert "add-one: its module was loaded past the import hooks" in log
+
+
+def test_wrapt_without_its_private_names(toy):
+    toy.run("""
+        import importlib, types, wrapt
+        public = wrapt.importer.register_post_import_hook
+        wrapt.importer = types.SimpleNamespace(register_post_import_hook=public)
+        import plugin, toy.maths
+        assert toy.maths.double(2) == 4 and plugin.state() == "applied"
+        importlib.reload(toy.maths)
+        assert toy.maths.double(2) == 3 and plugin.state() == "failed"
+    """)
+
+
+def test_closure_in_place_before_the_import(toy):
+    toy.run("""
+        import toy.maths
+        theirs = toy.maths.double
+        toy.maths.double = lambda *args, **kwargs: 10 * theirs(*args, **kwargs)
+        import plugin
+        assert toy.maths.double(2) == 31 and plugin.state() == "applied"
     """)
 
 
@@ -213,7 +267,50 @@ def test_older_release_is_left_alone(toy):
     toy.run("""
         import plugin, toy.maths
         assert toy.maths.double(2) == 3 and plugin.state() == "not needed"
+        assert "the fault may be there" in plugin.reason()
     """)
+
+
+@pytest.mark.parametrize(
+    "stated, state", [("MINOR = 0\nPRE_RELEASE = 'rc4'", "not needed"), ("MINOR = 0", "failed")]
+)
+def test_pre_release_that_lacks_the_module(toy, stated, state):
+    toy.write("toy/package_info.py", f"MAJOR = 1\nPATCH = 0\n{stated}\n")
+    (toy.folder / "toy/maths.py").unlink()
+    code = f"import plugin, toy; assert plugin.state() == {state!r}"
+    assert bool(toy.run(code)) == (state == "failed")
+
+
+def test_release_without_source_files(toy):
+    assert toy.python("-m", "compileall", "-b", "toy").returncode == 0
+    for source in toy.folder.glob("toy/*.py"):
+        source.unlink()
+    toy.run("import plugin, toy.maths; assert toy.maths.double(2) == 4")
+    (toy.folder / "toy/maths.pyc").unlink()
+    toy.run("import plugin, toy; assert 'the fault may be there' in plugin.reason()")
+
+
+def test_version_file_in_latin_1(toy):
+    info = toy.folder / "toy/package_info.py"
+    info.write_bytes(b"# coding: latin-1\n# Andr\xe9\n" + info.read_bytes())
+    toy.run("import plugin, toy.maths; assert plugin.reason() == 'wraps double'")
+
+
+def test_error_of_our_own_stays_in_the_hook_unless_strict(toy):
+    toy.write("packaging.py", "boxes = 3")
+    code = "import plugin, toy.maths; assert plugin.state() == 'failed'"
+    assert "No module named 'packaging.version'" in toy.run(code)
+    done = toy.python("-c", code, MCORE_FIXES_STRICT="1")
+    assert "RuntimeError: mcore-fixes: add-one is not in force" in done.stderr
+
+
+def test_harmless_line_does_not_silence_a_later_one(toy):
+    log = toy.run("""
+        import plugin, toy.maths
+        for message in ("harmless", "grave", "harmless"):
+            plugin.acts("add-one", message)
+    """)
+    assert log.count("harmless") == log.count("grave") == 1
 
 
 def test_newer_release_is_wrapped_and_called_untested(toy):

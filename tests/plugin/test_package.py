@@ -94,13 +94,44 @@ def test_verify_says_what_to_install(sandbox):
 
 def test_odd_ranks_among_ten_thousand_fit_a_few_lines():
     facts = {rank: {"torch": "2.8.0", "disabled fixes": "none"} for rank in range(10_000)}
-    assert differences(facts) == []
+
+    def found():
+        return differences((each, [rank]) for rank, each in facts.items())
+
+    assert found() == []
     for rank in [*range(8, 16), 4711]:
         facts[rank]["torch"] = "2.9.1"
-    assert differences(facts) == ["torch: 2.9.1 on ranks 8-15, 4711, against 2.8.0 on 9991 others"]
+    assert found() == ["torch: 2.9.1 on ranks 8-15, 4711, against 2.8.0 on 9991 others"]
     for rank in range(1, 10_000, 2):
         facts[rank]["disabled fixes"] = "all"
     for rank in range(5000):
         facts[rank]["torch"] = f"2.8.0+{rank}"
-    assert "(5000 in all)" in differences(facts)[1]
-    assert len("".join(differences(facts))) < 400
+    assert "(5000 in all)" in found()[1]
+    assert len("".join(found())) < 400
+
+
+@pytest.mark.parametrize("name", ["nemo", "megatron", "megatron.core", "torch"])
+@pytest.mark.parametrize("stub", ["MagicMock()", "types.ModuleType(name)", "None", "object()"])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_stub_in_place_of_a_project(sandbox, name, stub, when):
+    put = f"sys.modules[name] = {stub}"
+    code = f"""
+        import sys, types
+        from unittest.mock import MagicMock
+        name = {name!r}
+        {put if when == "before" else ""}
+        import mcore_fixes
+        {put}
+        assert {{found["state"] for found in mcore_fixes.status().values()}} == {{"waiting"}}
+    """
+    assert sandbox.run(code, MCORE_FIXES_STRICT="1") == ""
+
+
+@pytest.mark.parametrize("strict", ["", "1"])
+def test_autoload_of_a_broken_plugin(sandbox, strict):
+    sandbox.write("wrapt.py", "raise ImportError('half installed')")
+    folder = str(Path(__file__).parents[2] / "autoload")
+    code = f"import site; site.addsitedir({folder!r}); print('trains')"
+    done = sandbox.python("-S", "-c", code, MCORE_FIXES_AUTOLOAD="1", MCORE_FIXES_STRICT=strict)
+    assert "half installed" in done.stderr
+    assert (done.returncode, done.stdout) == ((1, "") if strict else (0, "trains\n"))

@@ -31,6 +31,7 @@ def run_schedule(
     dtype: Any = torch.float32,
     microbatches: int = 1,
     forward_only: bool = True,
+    **options: Any,
 ) -> list[Any]:
     """Run this rank's `chunks` at PP=2. The last rank returns its outputs."""
     virtual = len(chunks) if len(chunks) > 1 else None
@@ -43,6 +44,7 @@ def run_schedule(
         virtual_pipeline_model_parallel_size=virtual,
         pipeline_dtype=dtype,
     )
+    vars(config).update(options)
 
     def forward_step(data: Any, stage: Stage) -> Any:
         return stage.function(stage.received), lambda out: (out.sum(), out.detach().clone())

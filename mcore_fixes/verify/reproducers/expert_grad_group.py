@@ -29,6 +29,7 @@ def run() -> Any:
         hidden_size=2,
         num_attention_heads=2,
         tensor_model_parallel_size=2,
+        sequence_parallel=True,
         expert_tensor_parallel_size=1,
         use_cpu_initialization=True,
     )

@@ -1,5 +1,3 @@
-import time
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,17 +22,23 @@ def test_any_layout_on_either_side():
             views.assert_holds_only(view, whole, views.values_of(rank, shape, dtype))
 
 
-def poll(work):
-    while not work.is_completed():
-        time.sleep(0.001)
+@pytest.mark.parametrize('finish', views.WAYS_TO_FINISH)
+def test_channels_last_is_in_place_however_one_waits(finish):
+    ranks = range(Utils.world_size)
+    listed = [views.channels_last(0).zero_() for _ in ranks] if Utils.rank == 0 else None
+    work = dist.gather(views.channels_last(Utils.rank), listed, async_op=True)
+    views.WAYS_TO_FINISH[finish](work)
+    seen = [slot.clone() for slot in listed or []]
+    views.assert_is_the_backends_own(work)
+    assert all(torch.equal(slot, views.channels_last(rank)) for rank, slot in enumerate(seen))
 
 
-@pytest.mark.parametrize('finish', [lambda work: work.get_future().wait(), poll])
-def test_other_ways_to_finish(finish):
+@pytest.mark.parametrize('finish', ['future', 'poll'])
+def test_expanded_input_and_strided_slots(finish):
     expanded = views.values_of(Utils.rank, (3, 1), torch.float32).expand(3, 2)
     slots = torch.zeros(3, 2, Utils.world_size, device=views.device())
     listed = list(slots.unbind(2)) if Utils.rank == 0 else None
-    finish(dist.gather(expanded, listed, async_op=True))
+    views.WAYS_TO_FINISH[finish](dist.gather(expanded, listed, async_op=True))
     for rank, slot in enumerate(listed or []):
         assert torch.equal(slot, views.values_of(rank, (3, 1), torch.float32).expand(3, 2))
 
@@ -44,8 +48,7 @@ def test_contiguous_call_returns_the_backends_own_handle():
     listed = [tensor * 0 for _ in range(Utils.world_size)] if Utils.rank == 0 else None
     work = dist.gather(tensor, listed, async_op=True)
     work.wait()
-    assert type(work).__module__.startswith('torch.')
-    assert issubclass(type(work), torch._C._distributed_c10d.Work)
+    views.assert_is_the_backends_own(work)
 
 
 def test_bad_arguments_get_torchs_own_error():

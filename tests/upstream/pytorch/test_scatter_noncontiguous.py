@@ -1,5 +1,6 @@
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -20,6 +21,45 @@ def test_any_layout_on_either_side():
             chance, dist.scatter, tensor=view, scatter_list=listed, src=root, group=group
         )
         views.assert_holds_only(view, whole, views.values_of(Utils.rank, shape, dtype))
+
+
+@pytest.mark.parametrize('finish', views.WAYS_TO_FINISH)
+def test_channels_last_is_in_place_however_one_waits(finish):
+    parts = [views.channels_last(rank) for rank in range(Utils.world_size)]
+    for _ in range(5):
+        output = torch.zeros_like(parts[0])
+        work = dist.scatter(output, parts if Utils.rank == 0 else None, async_op=True)
+        views.WAYS_TO_FINISH[finish](work)
+        last = output[-1, -1, -1].clone()
+        assert torch.equal(last, parts[Utils.rank][-1, -1, -1])
+        assert torch.equal(output, parts[Utils.rank])
+        views.assert_is_the_backends_own(work)
+
+
+def test_asynchronous_call_does_not_wait_for_the_root():
+    side = dist.new_group(backend='gloo')
+    parts = [views.channels_last(rank) for rank in range(Utils.world_size)]
+    output = torch.zeros_like(parts[0])
+    dist.scatter(output, parts if Utils.rank == 0 else None)  # NCCL connects, and that does wait
+    if Utils.rank == 0:
+        dist.barrier(side)
+    work = dist.scatter(output.zero_(), parts if Utils.rank == 0 else None, async_op=True)
+    if Utils.rank > 0:
+        dist.barrier(side)
+    work.wait()
+    assert torch.equal(output, parts[Utils.rank])
+
+
+@pytest.mark.parametrize('async_op', [False, True])
+def test_into_a_weight_between_forward_and_backward(async_op):
+    weight = views.channels_last(0).zero_().requires_grad_()
+    inputs = torch.ones_like(weight, requires_grad=True)
+    loss = (weight * inputs).sum()
+    parts = [views.channels_last(rank) for rank in range(Utils.world_size)]
+    dist.scatter(weight, parts if Utils.rank == 0 else None, async_op=async_op)
+    dist.barrier()
+    loss.backward()
+    assert torch.equal(inputs.grad, parts[Utils.rank])
 
 
 def test_into_a_parameter_and_an_inference_tensor():

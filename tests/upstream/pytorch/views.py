@@ -1,6 +1,7 @@
 """Seeded random views, shared by the tests of gather and scatter."""
 
 import random
+import time
 
 import torch
 import torch.distributed as dist
@@ -63,3 +64,43 @@ def call_somehow(chance, collective, **arguments):
     assert (work is not None) == is_async
     if is_async:
         work.wait()
+
+
+def poll(work):
+    while not work.is_completed():
+        time.sleep(0.001)
+
+
+def poll_future(work):
+    future = work.get_future()
+    while not future.done():
+        pass
+    future.wait()
+
+
+def barrier_and_synchronize(work):
+    dist.barrier()
+    work.synchronize()
+
+
+WAYS_TO_FINISH = {
+    'wait': lambda work: work.wait(),
+    'unbound wait': torch._C._distributed_c10d.Work.wait,
+    'barrier': lambda work: dist.barrier(),
+    'synchronize': barrier_and_synchronize,
+    'poll': poll,
+    'future': lambda work: work.get_future().wait(),
+    'polled future': poll_future,
+    'chained future': lambda work: work.get_future().then(lambda future: None).wait(),
+}
+
+
+def channels_last(rank):
+    """Large enough for a late copy to show."""
+    values = values_of(rank, (8, 16, 32, 32), torch.float32)
+    return values.contiguous(memory_format=torch.channels_last)
+
+
+def assert_is_the_backends_own(work):
+    assert type(work).__module__.startswith('torch.')
+    assert issubclass(type(work), torch._C._distributed_c10d.Work)
