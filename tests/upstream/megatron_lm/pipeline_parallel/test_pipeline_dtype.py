@@ -173,6 +173,9 @@ class TestPipelineDtype:
         [(dtype, buffer)] = sent
         assert dtype == torch.bfloat16
         assert buffer() is not None
+        assert {type(h) for h in (handles.values() if isinstance(handles, dict) else handles)} == {
+            Handle
+        }
         del handles
         assert buffer() is None
 
