@@ -1,3 +1,4 @@
+import functools
 import inspect
 
 import pytest
@@ -114,7 +115,8 @@ class TestRefusals:
     def test_wrong_shapes(self, chunks, options, forward_only):
         stages = make_stages(chunks, **options)
         short, long, packed = (SEQ, 1, HIDDEN), (SEQ + 1, BATCH, HIDDEN), (SEQ * BATCH, 1, HIDDEN)
-        for shape in (short, long, packed, (BATCH, SEQ, HIDDEN)):
+        equally_large = [] if forward_only else [packed, (BATCH, SEQ, HIDDEN)]
+        for shape in (short, long, *equally_large):
             self.check(stages, [shape] * 2, forward_only)
 
     @both_modes
@@ -128,10 +130,9 @@ class TestRefusals:
         self.check(stages, [(SEQ, BATCH, HIDDEN)], forward_only, posted=(SEQ // 2, BATCH, HIDDEN))
 
     @needs_adjusting
-    @both_modes
-    def test_adjusted_shapes(self, forward_only):
+    def test_adjusted_shapes(self):
         arguments = {'posted': (3, 5, 7), 'adjust_tensor_shapes_fn': adjusted((3, 5, 7))}
-        self.check(make_stages(), [(SEQ, BATCH, HIDDEN)], forward_only, **arguments)
+        self.check(make_stages(), [(SEQ, BATCH, HIDDEN)], forward_only=False, **arguments)
 
 
 class TestRunsThatWork:
@@ -158,6 +159,33 @@ class TestRunsThatWork:
     )
     def test_configuration(self, options, shape, chunks, forward_only):
         run(make_stages(chunks, **options), [shape] * 4, forward_only)
+
+    @pytest.mark.parametrize('chunks', [None, 2])
+    def test_equally_large_message_without_a_gradient(self, chunks):
+        run(make_stages(chunks), [(SEQ * BATCH, 1, HIDDEN)] * 2, forward_only=True)
+
+    @both_modes
+    def test_other_code_widens_the_shapes(self, forward_only, monkeypatch):
+        inner = schedules.get_tensor_shapes
+
+        @functools.wraps(inner)
+        def wider(**kwargs):
+            return [(*shape[:2], 2 * shape[2]) for shape in inner(**kwargs)]
+
+        monkeypatch.setattr(schedules, 'get_tensor_shapes', wider)
+        run(make_stages(), [(SEQ, BATCH, 2 * HIDDEN)] * 2, forward_only)
+
+    @both_modes
+    @pytest.mark.parametrize('chunks', [None, 2])
+    def test_other_code_posts_a_wider_buffer(self, chunks, forward_only, monkeypatch):
+        holder = getattr(p2p_communication, 'P2PCommunicator', p2p_communication)
+        inner = holder._communicate
+
+        def wider(*args, tensor_shape, **kwargs):
+            return inner(*args, tensor_shape=tensor_shape and (SEQ, BATCH, 2 * HIDDEN), **kwargs)
+
+        monkeypatch.setattr(holder, '_communicate', wider)
+        run(make_stages(chunks), [(SEQ, BATCH, 2 * HIDDEN)] * 4, forward_only)
 
     def test_extra_dimension_of_one(self):
         run(make_stages(), [(1, SEQ, BATCH, HIDDEN)], forward_only=True)
