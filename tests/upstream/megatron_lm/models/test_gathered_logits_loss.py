@@ -55,6 +55,20 @@ def check_against_torch(model, batch=2, length=8, **options):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
+class Adapter(torch.nn.Module):
+    """As LoRA libraries put around a layer, with a sharded layer of its own."""
+
+    def __init__(self, layer, rank):
+        super().__init__()
+        self.linear_in = tensor_parallel.ColumnParallelLinear(
+            16, rank, config=layer.config, init_method=torch.nn.init.ones_, bias=False
+        ).requires_grad_(False)
+        self.to_wrap = layer
+
+    def forward(self, *args, **kwargs):
+        return self.to_wrap(*args, **kwargs)
+
+
 class TestGatheredLogitsLoss:
     def teardown_method(self):
         Utils.destroy_model_parallel()
@@ -62,6 +76,13 @@ class TestGatheredLogitsLoss:
     @pytest.mark.parametrize('tp, parallel_output', [(1, True), (2, True), (2, False), (4, False)])
     def test_matches_torch(self, tp, parallel_output):
         check_against_torch(make_gpt(tp, parallel_output))
+
+    @pytest.mark.parametrize('parallel_output', [False, True])
+    def test_adapter_around_the_output_layer(self, parallel_output):
+        model = make_gpt(2, parallel_output)
+        # Its own layer is as wide as a slice of the vocabulary, and must not be taken for the head.
+        model.output_layer = Adapter(model.output_layer, rank=VOCAB // 2).cuda()
+        check_against_torch(model)
 
     def test_one_token(self):
         check_against_torch(make_gpt(2, parallel_output=False), batch=1, length=1)
