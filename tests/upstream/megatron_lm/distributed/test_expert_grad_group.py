@@ -4,12 +4,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.tensor_parallel import (
     ColumnParallelLinear,
     RowParallelLinear,
@@ -19,6 +22,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import experts
 from tests.unit_tests.test_utilities import Utils
 
+WAYS_OUT = 'expert-grad-group.*--no-load-optim.*patch revert expert-grad-group'
 needs_the_fault = pytest.mark.skipif(
     'expert_tp_group' in inspect.signature(param_is_not_tensor_parallel_duplicate).parameters,
     reason='this release has its own cure, which gets this case wrong',
@@ -61,13 +65,23 @@ def make_config(tp, expert_tp, ep=1, **options):
     )
 
 
-def reduced_gradients(expert):
-    """Each rank's input is its rank plus one."""
+def reduced_gradients(expert, value=None):
+    """Each rank's input is `value`, or else its rank plus one."""
     model = DistributedDataParallel(expert.config, DistributedDataParallelConfig(), expert.cuda())
-    model(torch.full((1, 1, 4), Utils.rank + 1.0).cuda()).sum().backward()
+    model(torch.full((1, 1, 4), float(value or Utils.rank + 1)).cuda()).sum().backward()
     finalize_model_grads([model])
     scale = parallel_state.get_data_parallel_world_size()
     return {name: (p.main_grad * scale).unique().tolist() for name, p in expert.named_parameters()}
+
+
+def make_optimizers(bf16):
+    """For a dense layer and an expert; and for the same with all of it reduced as if dense."""
+    config = make_config(2, 1, sequence_parallel=True)
+    for is_expert in (True, False):
+        layers = torch.nn.ModuleList([Expert(config, False, kind) for kind in (False, is_expert)])
+        layers.cuda().to(torch.bfloat16 if bf16 else torch.float32)
+        model = DistributedDataParallel(config, DistributedDataParallelConfig(), layers)
+        yield get_megatron_optimizer(OptimizerConfig(lr=1, bf16=bf16), [model])
 
 
 @pytest.mark.filterwarnings('ignore:`sequence_parallel` is set')
@@ -79,12 +93,27 @@ class TestExpertGradGroup:
         'tp, expert_tp, ep', [(2, 1, 1), (4, 1, 1), (4, 2, 1), (1, 2, 1), (2, 2, 1), (2, 1, 2)]
     )
     def test_gradients_are_summed_over_the_replicas(self, tp, expert_tp, ep):
-        config = make_config(tp, expert_tp, ep, sequence_parallel=ep > 1)
+        config = make_config(tp, expert_tp, ep, sequence_parallel=tp > 1)
         gradients = reduced_gradients(Expert(config, bias=False))
         # Ranks that are a multiple of expert_tp * ep apart hold the same shard.
         step = expert_tp * ep
         total = sum(rank + 1 for rank in range(Utils.rank % step, Utils.world_size, step))
         assert gradients == {'up.weight': [4 * total], 'down.weight': [4 * total]}
+
+    @needs_the_fault
+    def test_same_tokens_on_the_tp_ranks_count_once(self):
+        """Without sequence parallelism, which MoE layers allow in eval mode."""
+        expert = Expert(make_config(2, 1), bias=False)
+        gradients = reduced_gradients(expert, value=Utils.rank // 2 + 1)
+        total = sum(range(1, Utils.world_size // 2 + 1))
+        assert gradients == {'up.weight': [4 * total], 'down.weight': [4 * total]}
+
+    @needs_the_fault
+    def test_expert_tp_that_only_the_groups_know(self):
+        config = make_config(2, 1, sequence_parallel=True)
+        config.expert_tensor_parallel_size = 2  # its default, which follows TP
+        total = sum(range(1, Utils.world_size + 1))
+        assert reduced_gradients(Expert(config, bias=False))['up.weight'] == [4 * total]
 
     def test_replicas_keep_their_tokens_apart(self):
         expert = Expert(make_config(2, 1), bias=False).cuda()
@@ -104,12 +133,12 @@ class TestExpertGradGroup:
 
     @pytest.mark.parametrize('expert_tp, is_expert', [(2, True), (1, False)])
     def test_other_layers_keep_the_dense_group(self, expert_tp, is_expert):
-        layers = Expert(make_config(2, expert_tp), bias=False, is_expert=is_expert)
+        layers = Expert(make_config(2, expert_tp, sequence_parallel=True), False, is_expert)
         assert all(p.allreduce for p in layers.parameters())
 
     @needs_the_fault
     def test_stale_config_keeps_the_dense_group(self):
-        config = make_config(2, 2)
+        config = make_config(2, 2, sequence_parallel=True)
         config.expert_tensor_parallel_size = 1  # as after setting TP on a finished config
         assert all(p.allreduce for p in Expert(config, bias=False).parameters())
 
@@ -118,7 +147,7 @@ class TestExpertGradGroup:
     def test_grouped_mlp(self, expert_tp, monkeypatch):
         # Building the layer needs no CUDA kernel.
         monkeypatch.setattr(experts.gg, 'assert_grouped_gemm_is_available', lambda: None)
-        config = make_config(2, expert_tp, moe_ffn_hidden_size=4)
+        config = make_config(2, expert_tp, moe_ffn_hidden_size=4, sequence_parallel=True)
         groups = SimpleNamespace(
             ep=parallel_state.get_expert_model_parallel_group(),
             expt_tp=parallel_state.get_expert_tensor_parallel_group(),
@@ -127,3 +156,33 @@ class TestExpertGradGroup:
         takes_groups = len(inspect.signature(experts.GroupedMLP).parameters) > 2
         layer = experts.GroupedMLP(2, config, *[groups] * takes_groups)
         assert [p.allreduce for p in layer.parameters()] == [expert_tp == 2] * 2
+
+    @needs_the_fault
+    @pytest.mark.parametrize('bf16', [False, True])
+    def test_older_optimizer_state_gets_an_error_with_the_ways_out(self, bf16):
+        new, old = make_optimizers(bf16)
+        new.load_state_dict(new.state_dict())
+        with pytest.raises(RuntimeError, match=WAYS_OUT):
+            new.load_state_dict(old.state_dict())
+
+    @needs_the_fault
+    @pytest.mark.skipif(
+        'serialization_format' not in inspect.getsource(filesystem_async),
+        reason='this release cannot save with a recent torch',
+    )
+    def test_checkpoint_without_the_experts_optimizer(self, tmp_path):
+        list(make_optimizers(bf16=False))
+        folder = [str(tmp_path)]
+        torch.distributed.broadcast_object_list(folder)
+
+        def state(key):
+            moment = torch.ones(2).cuda()
+            return {'moment': ShardedTensor.from_rank_offsets(key, moment, replica_id=Utils.rank)}
+
+        dist_checkpointing.save(state('optimizer.state.exp_avg'), folder[0])
+        torch.distributed.barrier()
+        with pytest.raises(RuntimeError, match=WAYS_OUT):
+            dist_checkpointing.load(state('chained_1.optimizer.state.exp_avg'), folder[0])
+        with pytest.raises(BaseException, match='another') as error:
+            dist_checkpointing.load(state('another.key'), folder[0])
+        assert 'expert-grad-group' not in str(error.value)
