@@ -1,5 +1,6 @@
 import importlib.util
 import random
+from argparse import Namespace
 
 import pytest
 import torch
@@ -56,3 +57,13 @@ class TestKeyOrder:
         order = list(state['state'])
         self.check(package, shuffled(state))
         assert list(state['state']) == order
+
+    def test_values_that_only_look_like_dtensors(self, package):
+        arguments = Namespace(device_mesh=None)
+        self.check(
+            package, shuffled({'args': arguments, 'a': self.dtensor(1), 'b': self.dtensor(2)})
+        )
+
+    def test_keys_whose_repr_differs_between_ranks_keep_their_order(self, package):
+        keys = [torch.tensor(i if Utils.rank % 2 else 9 - i) for i in range(3)]
+        self.check(package, {key: self.dtensor(i) for i, key in enumerate(keys)})
