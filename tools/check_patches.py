@@ -14,11 +14,10 @@ import json
 import shutil
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Iterator, Sequence
 
-from mcore_fixes import bundle, export, patching, states
+from mcore_fixes import bundle, export, patching, stack, states
 from mcore_fixes.fix import Fix
 
 from .environments import ALL, Setup, release, setup_of
@@ -28,7 +27,10 @@ FAULTS = ("RuntimeError: call of ", "crashes (SIGABRT)")
 
 
 def has_patches(project: str, version: str) -> bool:
-    return any(bundle.patch_for(fix, project, version) for fix in states.fixes.values())
+    return any(
+        bundle.patch_for(fix, bundle.series(project), bundle.release_of(version))
+        for fix in states.fixes.values()
+    )
 
 
 PATCHED = [(project, version) for project, version in ALL if has_patches(project, version)]
@@ -49,27 +51,26 @@ def applying_problems(source: Path) -> Iterator[str]:
     entries = [entry for entry in survey(source) if entry.state != patching.NOT_NEEDED]
     for entry in entries:
         if entry.state != patching.NOT_APPLIED:
-            yield f"{entry.fix.id}: {entry.state}: {entry.detail}{_would_fit(entry)}"
+            yield f"{entry.fix.id}: {entry.state}: {entry.detail}"
+    tree = patching.trees(source)[0]
     good = [entry.patch for entry in entries if entry.patch and entry.state == patching.NOT_APPLIED]
-    for patches in [*([patch] for patch in good), good]:
-        with tempfile.TemporaryDirectory() as folder:
-            for path, content in patching.patched_files(source, patches, reverse=False).items():
-                copy = Path(folder, path.relative_to(source))
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(content)
-            reverted = patching.patched_files(Path(folder), patches[::-1], reverse=True)
-            for copy, content in reverted.items():
-                if (source / copy.relative_to(folder)).read_bytes() != content:
-                    yield f"reverting {[patch.fix_id for patch in patches]} changes {copy.name}"
-
-
-def _would_fit(entry: patching.Entry) -> str:
-    for patch in reversed(bundle.series(entry.tree.project)):
-        with suppress(bundle.PatchError):
-            if patch.fix_id == entry.fix.id:
-                patching.patched_files(entry.tree.root, [patch], reverse=False)
-                return f" ({patch.path.name} would fit)"
-    return ""
+    subsets = [*([patch] for patch in good), *([p for p in good if p != patch] for patch in good)]
+    subsets += [
+        good,
+        [
+            patch
+            for patch in tree.patches
+            if patch.is_superseded and tree.releases[0] in patch.releases
+        ],
+    ]
+    for subset in subsets:
+        patches = [patch for patch in tree.patches if patch in subset]
+        try:
+            files = stack.build(tree.files, patches, tree.patches)
+            if stack.peel(files, tree.patches) != (tree.files, patches):
+                yield f"{[patch.fix_id for patch in patches]} do not revert to the same bytes"
+        except bundle.PatchError as error:
+            yield str(error)
 
 
 def run_tests(setup: Setup, fixes: Sequence[Fix], **options: Any) -> dict[str, Any]:
@@ -92,11 +93,18 @@ def testing_problems(setup: Setup, fixes: Sequence[Fix]) -> Iterator[str]:
             yield f"{fix_id}: its test does not show the fault on the clean tree: {outcome}"
     with tempfile.TemporaryDirectory() as folder:
         patched = [patched_copy(setup.folders()[0], Path(folder, "patched"))]
-        for tree, disabled in (("patched tree", "all"), ("patched tree with the plugin", "")):
-            outcomes = run_tests(setup, fixes, ahead=patched, MCORE_FIXES_DISABLE=disabled)
-            for fix_id, outcome in outcomes.items():
-                if "failures" in outcome:
-                    yield f"{fix_id}: its test fails on the {tree}: {outcome['failures']}"
+        ways = {
+            "the plugin": run_tests(setup, fixes),
+            "the patches": run_tests(setup, fixes, ahead=patched, MCORE_FIXES_DISABLE="all"),
+            "both": run_tests(setup, fixes, ahead=patched),
+        }
+    for fix in fixes:
+        wrapped = ways["the plugin"][fix.id].get("bits", {})
+        for way, outcomes in ways.items():
+            if "failures" in outcomes[fix.id]:
+                yield f"{fix.id}: its test fails with {way}: {outcomes[fix.id]['failures']}"
+            elif odd := [t for t, b in outcomes[fix.id]["bits"].items() if wrapped.get(t, b) != b]:
+                yield f"{fix.id}: with {way}, other bits than with the plugin in {odd}"
 
 
 def main() -> int:

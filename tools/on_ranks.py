@@ -8,6 +8,7 @@ Unlike torchrun it imports the frameworks once, and survives a file whose ranks 
 from __future__ import annotations
 
 import argparse
+import hashlib
 import importlib
 import json
 import os
@@ -16,7 +17,7 @@ import tempfile
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 import pytest
 
@@ -34,6 +35,39 @@ class Tally:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.failure = ""
+        self.bits: dict[str, str] = {}
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_call(self, item: Any) -> Iterator[None]:
+        """Keep a digest of every tensor that the test itself compares or reads."""
+        import torch
+
+        digest = hashlib.sha256()
+
+        def note(value: Any) -> None:
+            if isinstance(value, torch.Tensor):
+                digest.update(repr((value.dtype, read(value))).encode())
+            elif isinstance(value, (dict, list, tuple)):
+                for part in value.values() if isinstance(value, dict) else value:
+                    note(part)
+
+        def noting(function: Any) -> Any:
+            def noted(*args: Any, **kwargs: Any) -> Any:
+                if sys._getframe(1).f_globals["__name__"] == item.module.__name__:
+                    note(args)
+                return function(*args, **kwargs)
+
+            return noted
+
+        read = torch.Tensor.tolist
+        readers = {torch: "equal", torch.testing: "assert_close", torch.Tensor: "item tolist"}
+        torch.manual_seed(0)
+        with pytest.MonkeyPatch.context() as patch:
+            for holder, names in readers.items():
+                for name in names.split():
+                    patch.setattr(holder, name, noting(getattr(holder, name)))
+            yield
+        self.bits[item.nodeid.partition("::")[2]] = digest.hexdigest()[:8]
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.when == "call" or not report.passed:
@@ -48,7 +82,7 @@ class Tally:
             )
 
 
-def run_pytest(arguments: list[str]) -> dict[str, int]:
+def run_pytest(arguments: list[str]) -> dict[str, Any]:
     import torch.distributed as dist
 
     tally = Tally()
@@ -56,7 +90,7 @@ def run_pytest(arguments: list[str]) -> dict[str, int]:
     code = pytest.main(["-x", "-p", "no:cacheprovider", "--tb=short", *quiet, *arguments], [tally])
     if code or not tally.counts["passed"]:
         raise RuntimeError(tally.failure or f"no test passed (pytest's exit status: {code})")
-    return dict(tally.counts)
+    return {**tally.counts, "bits": tally.bits}
 
 
 def main() -> int:
@@ -95,9 +129,15 @@ def main() -> int:
             work = partial(run_pytest, [file, "-k", arguments.k])
             results = launch(meet, work, placement.seats(RANKS, folder), DEADLINE, method)
             failures = sorted({result.content for result in results if result.kind != VALUE})
-            report[Path(file).name] = {"failures": failures} if failures else results[0].content
+            outcome: dict[str, Any] = {"failures": failures}
+            if not failures:
+                ranks = [result.content["bits"] for result in results]
+                bits = {test: " ".join(rank.get(test, "") for rank in ranks) for test in ranks[0]}
+                outcome = {**results[0].content, "bits": bits}
+            report[Path(file).name] = outcome
     for file, outcome in report.items():
-        print(f"{backend}, {RANKS} ranks: {file}: {outcome}")
+        shown = {name: value for name, value in outcome.items() if name != "bits"}
+        print(f"{backend}, {RANKS} ranks: {file}: {shown}")
     if arguments.report:
         arguments.report.write_text(json.dumps(report))
     return int(not report or any("failures" in outcome for outcome in report.values()))
