@@ -1,11 +1,11 @@
 """Importing this package cures the installed Megatron-Core, NeMo and PyTorch."""
 
-from . import hooks as _hooks
-from .fixes import FIXES as _FIXES
-from .hooks import status
-from .ranks import check_ranks
+from .engine import hooks as _hooks
+from .engine.hooks import status
+from .engine.ranks import check_ranks
+from .fixes import find as _find_fixes
 
 __all__ = ["check_ranks", "status"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
-_hooks.install(_FIXES)
+_hooks.install(_find_fixes())

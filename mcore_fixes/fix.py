@@ -59,20 +59,31 @@ class Target:
 
 @dataclass(frozen=True)
 class Releases:
-    """Minor releases from `first` to `last`, or onwards if upstream still has the fault."""
+    """From `first` to `last`, or onwards if upstream still has the fault.
+
+    "0.16" stands for all of that minor release, and "0.16.1" for one patch release.
+    """
 
     first: str
     last: str | None = None
 
     def include(self, version: str) -> bool:
-        found = projects.minor(version)
-        return projects.minor(self.first) <= found <= projects.minor(self.last or version)
+        return _compare(version, self.first) >= 0 >= _compare(version, self.last or version)
 
     def start_after(self, version: str | None) -> bool:
-        return version is not None and projects.minor(version) < projects.minor(self.first)
+        return version is not None and _compare(version, self.first) < 0
 
     def __str__(self) -> str:
-        return f"{self.first} to {self.last}" if self.last else f"{self.first} and later"
+        if self.last is None:
+            return f"{self.first} and later"
+        return self.first if self.first == self.last else f"{self.first} to {self.last}"
+
+
+def _compare(version: str, end: str) -> int:
+    """Negative, zero or positive, going by as many numbers as `end` has."""
+    bound = projects.parsed(end).release
+    found = (*projects.parsed(version).release, 0)[: len(bound)]
+    return (found > bound) - (found < bound)
 
 
 @dataclass(eq=False)
@@ -87,6 +98,9 @@ class Fix:
     upstream_commit: str | None = None  # that made the change which our patch brings back
     every_rank: bool = True  # whether a rank without the plugin spoils the others' results
     limit: str | None = None  # what stays wrong while the fix is in force
+    opt_in: bool = False  # it only observes, unless the user enables it
+    observable: bool = True  # False if only a collective could tell whether a run meets the fault
+    area: str = ""  # the folder that it was found in
 
     @property
     def module_name(self) -> str:

@@ -11,25 +11,23 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import TYPE_CHECKING
 
+from . import releases
+
 if TYPE_CHECKING:
     from packaging.version import Version
 
 
 @dataclass(frozen=True)
 class Project:
-    """The releases in docs/compatibility.md span `oldest` to `newest`."""
-
     package: str
-    oldest: str
-    newest: str
     version_file: str = "package_info.py"
 
 
 PROJECTS = {
-    "megatron-core": Project("megatron.core", "0.3", "0.21"),
-    "megatron-fsdp": Project("megatron_fsdp", "0.1", "0.6"),
-    "nemo-toolkit": Project("nemo", "1.15", "1.23"),
-    "torch": Project("torch", "1.13", "2.16", "version.py"),
+    "megatron-core": Project("megatron.core"),
+    "megatron-fsdp": Project("megatron_fsdp"),
+    "nemo-toolkit": Project("nemo"),
+    "torch": Project("torch", "version.py"),
 }
 
 
@@ -59,8 +57,8 @@ def minor(version: str) -> tuple[int, int]:
 
 
 def is_untested(project: str, version: str) -> bool:
-    tested = PROJECTS[project]
-    return not minor(tested.oldest) <= minor(version) <= minor(tested.newest)
+    tested = [minor(each.version) for each in releases.TESTED if each.project == project]
+    return not min(tested) <= minor(version) <= max(tested)
 
 
 def folder(project: str) -> str | None:

@@ -1,71 +1,121 @@
-"""Measure what the plugin costs: `python -m tools.benchmark`. Prints the table of docs/cost.md."""
+"""Measure what the plugin costs: `./dev benchmark`. Prints the figures of docs/cost.md."""
 
 from __future__ import annotations
 
 import json
+import random
 import statistics
+import subprocess
 import tempfile
+import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from .check_patches import patched_copy
-from .environments import TORCH_2_13, TORCH_2_13_OLD_PYTHON, Setup, setup_of
+from .check_patches import OFF, patched_copy
+from .environments import ROOT, Setup, setup_of
 
-IMPORT_ALONE = """
-import os, time, wrapt
-resident = lambda: int(open('/proc/self/statm').read().split()[1]) * os.sysconf('SC_PAGE_SIZE')
-memory, start = resident(), time.perf_counter()
-import mcore_fixes
-print([1e3 * (time.perf_counter() - start), (resident() - memory) / 1e6])
-"""
-# Two whole imports differ by far more than 1%, so this times our hooks inside one.
-IMPORT_EARLY = """
-import time, mcore_fixes
-from mcore_fixes import hooks
-patch, spent = hooks._patch, []
-def timed(*args, **kwargs):
-    start = time.perf_counter()
-    patch(*args, **kwargs)
-    spent.append(time.perf_counter() - start)
-hooks._patch, start = timed, time.perf_counter()
-import megatron.core
-print([1e3 * sum(spent), 100 * sum(spent) / (time.perf_counter() - start)])
-"""
-IMPORT_LATE = """
-import time, wrapt
+ROUNDS = 100
+# Two whole imports differ by far more than 1%, so these time our part inside one. What torch and
+# Megatron load in any case is loaded first, and counted as theirs.
+SHARED = """
+import time
 start = time.perf_counter()
+import dataclasses, hashlib, importlib.metadata, inspect, logging, pathlib, pkgutil
+import packaging.version
+"""
+IMPORT_EARLY = f"""{SHARED}
+before = time.perf_counter()
+import mcore_fixes, wrapt.importer
+spent = [time.perf_counter() - before]
+def timed(module, notify=wrapt.importer.notify_module_loaded):
+    before = time.perf_counter()
+    notify(module)
+    spent.append(time.perf_counter() - before)
+wrapt.importer.notify_module_loaded = timed
 import megatron.core
-middle = time.perf_counter()
+print([1e3 * spent[0], 1e3 * sum(spent[1:]), 1e3 * (time.perf_counter() - start - sum(spent))])
+"""
+IMPORT_LATE = f"""{SHARED}
+import megatron.core
+before = time.perf_counter()
 import mcore_fixes
-spent = time.perf_counter() - middle
-print([1e3 * spent, 100 * spent / (middle - start)])
+print([1e3 * (time.perf_counter() - before)])
+"""
+CALLS = """
+import timeit, types, torch, mcore_fixes
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.tensor_parallel.mappings import _reduce
+from megatron.core.transformer import TransformerConfig
+
+torch.distributed.P2POp, torch.distributed.batch_isend_irecv = lambda *a: None, lambda ops: []
+config = TransformerConfig(1, hidden_size=4, num_attention_heads=1, batch_p2p_sync=False)
+config.pipeline_dtype, tensor = torch.float32, torch.ones(2, 2, 4)
+this, group = object.__new__(P2PCommunicator), types.SimpleNamespace(size=lambda: 1)
+vars(this).update(config=config, pp_group=None, prev_rank=0, next_rank=0)
+send = lambda: this.send_forward_backward_recv_forward_backward(tensor, tensor, False, False, None)
+calls = lambda: _reduce(tensor, group), send
+print([1e3 * min(timeit.repeat(call, number=1000, repeat=200)) for call in calls])
 """
 
 
-def measure(setup: Setup, *arguments: Any) -> Any:
-    done = setup.run(*arguments)
+def measure(setup: Setup, *arguments: Any, **variables: Any) -> Any:
+    done = setup.run(*arguments, **variables)
     if done.returncode:
         raise SystemExit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def medians(setup: Setup, code: str, runs: int) -> list[float]:
+def medians(setup: Setup, code: str) -> list[float]:
     measure(setup, "-c", code)  # writes the bytecode
-    return list(map(statistics.median, zip(*(measure(setup, "-c", code) for _ in range(runs)))))
+    return list(map(statistics.median, zip(*(measure(setup, "-c", code) for _ in range(5)))))
+
+
+def step_times(setup: Setup, model: str, patched: Path) -> dict[str, list[float]]:
+    """Three trainers take turns, in random order, so that the machine's moods hit all alike."""
+    on_patches = {**setup.environment([patched]), **OFF}
+    on_plugin = {**setup.environment(), "MCORE_FIXES_ENABLE": "all"}
+    variants = {"patched": on_patches, "patched again": on_patches, "plugin": on_plugin}
+    command = [str(setup.base.interpreter()), "-m", "tools.timed_steps", model]
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    times: dict[str, list[float]] = {name: [] for name in variants}
+    with ExitStack() as stack:
+        trainers: Any = {
+            name: stack.enter_context(subprocess.Popen(command, env=env, cwd=ROOT, **pipes))
+            for name, env in variants.items()
+        }
+        for number in range(ROUNDS + 3):
+            for name in random.Random(number).sample(list(variants), len(variants)):
+                trainers[name].stdin.write(b"\n")
+                trainers[name].stdin.flush()
+                answer = next(line for line in trainers[name].stdout if line.startswith(b"seconds"))
+                times[name].append(float(answer.split()[1]))
+    return {name: values[3:] for name, values in times.items()}  # the first ones warm up
 
 
 def main() -> None:
     setup = setup_of("megatron-core", "0.16.1")
-    for name, base in (("the newest wrapt", TORCH_2_13), ("wrapt 1.17", TORCH_2_13_OLD_PYTHON)):
-        took, memory = medians(Setup(base), IMPORT_ALONE, 41)
-        print(f"import mcore_fixes, beyond {name}: {took:.1f} ms, {memory:.2f} MB")
-    for name, code in (("hooks in", IMPORT_EARLY), ("a late import after", IMPORT_LATE)):
-        took, share = medians(setup, code, 5)
-        print(f"{name} import megatron.core: {took:.0f} ms, {share:.2f}% of that import")
+    own, hooks, theirs = medians(setup, IMPORT_EARLY)
+    [late] = medians(setup, IMPORT_LATE)
+    print(f"import megatron.core {theirs:.0f} ms")
+    print(f"import mcore_fixes {own:.0f} ms, and its hooks {hooks:.0f} ms")
+    print(f"together {100 * (own + hooks) / theirs:.2f}%; a late import {late:.0f} ms")
+    plain, wrapped = measure(setup, "-c", CALLS, **OFF), measure(setup, "-c", CALLS)
+    for name, before, after in zip(("a _reduce call", "a pipeline exchange"), plain, wrapped):
+        print(f"{name}: {before:.2f} us, and {after:.2f} us with the plugin")
     with tempfile.TemporaryDirectory() as folder:
         patched = patched_copy(setup.folders()[0], Path(folder, "patched"))
-        for what, figures in measure(setup, "-m", "tools.side_by_side", patched).items():
-            print(f"{what}: " + ", ".join(f"{name} {value}" for name, value in figures.items()))
+        for model in ("GPT", "MoE"):
+            times = step_times(setup, model, patched)
+            base = times.pop("patched")
+            print(f"a {model} step, patched: {1e3 * statistics.median(base):.0f} ms")
+            for name, values in times.items():
+                ratios = [value / other for value, other in zip(values, base)]
+                error = 2 * statistics.stdev(ratios) / len(ratios) ** 0.5
+                print(f"  {name}: {statistics.geometric_mean(ratios):.3f} +- {error:.3f} of that")
+    start = time.monotonic()
+    summary = setup.run("-m", "mcore_fixes", "verify").stdout.splitlines()[-1]
+    print(f"verify: {time.monotonic() - start:.0f} s for {summary}")
 
 
 if __name__ == "__main__":

@@ -1,50 +1,50 @@
 """Check the patch series against releases from PyPI.
 
-    python -m tools.check_patches [--apply-only] [PROJECT==VERSION ...]
+    ./dev check_patches [--apply-only] [ID ...] [PROJECT==VERSION ...]
 
 Each patch must apply alone and with the others, and revert to the same bytes. Its test must fail
-on the clean tree, pass on the patched one, and pass with the plugin on top. For a release that
-no patch names yet, this says which of the existing ones would fit.
+on the clean tree, and pass with the plugin, with the patches and with both, to the same bits.
+Updates those cells of docs/results.json, and the tables that are made from it.
 """
 
 from __future__ import annotations
 
-import argparse
 import json
+import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any, Iterator, Sequence
 
-from mcore_fixes import bundle, export, patching, stack, states
+from mcore_fixes.bundle import PatchError, export, patching, stack
+from mcore_fixes.engine import states
 from mcore_fixes.fix import Fix
 
-from .environments import ALL, Setup, release, setup_of
+from . import docs, results, selection
+from .environments import Setup, is_affected
+from .selection import Batch
 
 # How a test shows a fault, as opposed to a test that could not run.
 FAULTS = ("RuntimeError: call of ", "crashes (SIGABRT)")
+OFF = {"MCORE_FIXES_DISABLE": "all"}
 
 
-def has_patches(project: str, version: str) -> bool:
-    return any(
-        bundle.patch_for(fix, bundle.series(project), bundle.release_of(version))
-        for fix in states.fixes.values()
-    )
-
-
-PATCHED = [(project, version) for project, version in ALL if has_patches(project, version)]
-
-
-def survey(root: Path, fixes: Sequence[Fix] = ()) -> list[patching.Entry]:
-    return patching.survey(fixes or list(states.fixes.values()), patching.trees(root))
+def survey(root: Path) -> list[patching.Entry]:
+    return patching.survey(list(states.fixes.values()), patching.trees(root))
 
 
 def patched_copy(source: Path, copy: Path) -> Path:
-    """A copy of a release with its whole series applied."""
-    shutil.copytree(source, copy)
+    """A copy of a release with its whole series applied, the opt-in patches too."""
+    shutil.copytree(source, copy, copy_function=_link_or_copy)
     patching.change(survey(copy), reverse=False)
     return copy
+
+
+def _link_or_copy(source: str, copy: str) -> None:
+    """With the same times, so that the bytecode stays valid."""
+    same_disk = os.stat(source).st_dev == os.stat(os.path.dirname(copy)).st_dev
+    (os.link if same_disk else shutil.copy2)(source, copy)
 
 
 def applying_problems(source: Path) -> Iterator[str]:
@@ -52,24 +52,20 @@ def applying_problems(source: Path) -> Iterator[str]:
     for entry in entries:
         if entry.state != patching.NOT_APPLIED:
             yield f"{entry.fix.id}: {entry.state}: {entry.detail}"
-    tree = patching.trees(source)[0]
+    tree = entries[0].tree
     good = [entry.patch for entry in entries if entry.patch and entry.state == patching.NOT_APPLIED]
-    subsets = [*([patch] for patch in good), *([p for p in good if p != patch] for patch in good)]
-    subsets += [
+    subsets = [
         good,
-        [
-            patch
-            for patch in tree.patches
-            if patch.is_superseded and tree.releases[0] in patch.releases
-        ],
+        [p for p in tree.patches if p.is_superseded and tree.releases[0] in p.releases],
     ]
+    subsets += [[patch] for patch in good] + [[p for p in good if p != patch] for patch in good]
     for subset in subsets:
         patches = [patch for patch in tree.patches if patch in subset]
         try:
             files = stack.build(tree.files, patches, tree.patches)
             if stack.peel(files, tree.patches) != (tree.files, patches):
                 yield f"{[patch.fix_id for patch in patches]} do not revert to the same bytes"
-        except bundle.PatchError as error:
+        except PatchError as error:
             yield str(error)
 
 
@@ -80,24 +76,25 @@ def run_tests(setup: Setup, fixes: Sequence[Fix], **options: Any) -> dict[str, A
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         arguments = ["--report", report, "-k", "standalone" if standalone else "", *files.values()]
-        done = setup.run("-m", "tools.on_ranks", *arguments, **options)
+        done = setup.run("-m", "tools.on_ranks", *arguments, MCORE_FIXES_ENABLE="all", **options)
         if not report.exists():
             raise RuntimeError(f"the tests did not start:\n{done.stderr[-3000:]}")
         outcomes = json.loads(report.read_text())
     return {fix_id: outcomes[file.name] for fix_id, file in files.items()}
 
 
-def testing_problems(setup: Setup, fixes: Sequence[Fix]) -> Iterator[str]:
-    for fix_id, outcome in run_tests(setup, fixes, MCORE_FIXES_DISABLE="all").items():
+def testing_problems(batch: Batch) -> Iterator[str]:
+    """Each begins with the id of its fix. A release without patches has only the plugin's part."""
+    setup, fixes = batch.setup, batch.fixes
+    for fix_id, outcome in run_tests(setup, fixes, **OFF).items():
         if not any(failure.startswith(FAULTS) for failure in outcome.get("failures", [])):
             yield f"{fix_id}: its test does not show the fault on the clean tree: {outcome}"
-    with tempfile.TemporaryDirectory() as folder:
-        patched = [patched_copy(setup.folders()[0], Path(folder, "patched"))]
-        ways = {
-            "the plugin": run_tests(setup, fixes),
-            "the patches": run_tests(setup, fixes, ahead=patched, MCORE_FIXES_DISABLE="all"),
-            "both": run_tests(setup, fixes, ahead=patched),
-        }
+    ways = {"the plugin": run_tests(setup, fixes)}
+    if "patch" in batch.release.marks:
+        with tempfile.TemporaryDirectory() as folder:
+            patched = [patched_copy(setup.folders()[0], Path(folder, "patched"))]
+            ways["the patches"] = run_tests(setup, fixes, ahead=patched, **OFF)
+            ways["both"] = run_tests(setup, fixes, ahead=patched)
     for fix in fixes:
         wrapped = ways["the plugin"][fix.id].get("bits", {})
         for way, outcomes in ways.items():
@@ -108,22 +105,23 @@ def testing_problems(setup: Setup, fixes: Sequence[Fix]) -> Iterator[str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("releases", nargs="*", type=release, help="default: all that have patches")
+    parser = selection.parser(__doc__)
     parser.add_argument("--apply-only", action="store_true", help="run no tests")
     arguments = parser.parse_args()
     failed = False
-    for project, version in arguments.releases or PATCHED:
-        setup = setup_of(project, version)
-        problems = list(applying_problems(setup.folders()[0]))
-        fixes = [entry.fix for entry in survey(setup.folders()[0]) if entry.patch]
+    for release, fixes in selection.named(arguments.chosen):
+        batch = Batch(release, [fix for fix in fixes if is_affected(fix, release)])
+        if "patch" not in release.marks or not batch.fixes:
+            continue
+        problems = list(applying_problems(batch.setup.folders()[0]))
         if not problems and not arguments.apply_only:
-            problems = list(testing_problems(setup, fixes))
-        print(f"{project} {version}: {len(fixes)} patches, {len(problems)} problems", flush=True)
-        print("".join(f"  {problem}\n" for problem in problems), end="", flush=True)
+            problems = list(testing_problems(batch))
+            for fix in batch.fixes:
+                is_proved = not any(problem.startswith(f"{fix.id}:") for problem in problems)
+                results.update(fix.id, str(release), patch_proved=is_proved)
+        print(f"{batch}: {len(problems)} problems", *problems, sep="\n  ", flush=True)
         failed |= bool(problems)
+    docs.write()
     return int(failed)
 
 

@@ -12,11 +12,14 @@ import hashlib
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
-from mcore_fixes import projects, states
+from mcore_fixes import projects
+from mcore_fixes.engine import settings, states
 from mcore_fixes.fix import Fix
+from mcore_fixes.releases import TESTED, Release
 
 ROOT = Path(__file__).parents[1]
 ENVS = ROOT / ".envs"
@@ -44,7 +47,7 @@ class Setup(NamedTuple):
     """A base, and the releases to put on its path. The first release is the one of interest."""
 
     base: Base
-    releases: Sequence[str] = ()
+    releases: tuple[str, ...] = ()
 
     def folders(self) -> list[Path]:
         return [release_folder(name, self.base.python) for name in self.releases]
@@ -72,109 +75,81 @@ class Setup(NamedTuple):
         )
 
 
-_FOR_MEGATRON = "numpy==1.26.4 setuptools==79.0.1 einops==0.8.1 pyyaml"
+_FOR_MEGATRON = "numpy==1.26.4 setuptools==79.0.1 einops==0.8.1 pyyaml psutil"
 _FOR_NEMO = (
     "hydra-core==1.3.2 omegaconf==2.3.0 huggingface-hub==0.20.3 sentencepiece ruamel.yaml wget "
-    "scikit-learn python-dateutil psutil"
+    "scikit-learn python-dateutil"
 )
-# Each also has another wrapt, down to the oldest that we allow.
-TORCH_1_13 = Base(
-    "3.8",
-    f"torch==1.13.1 wrapt==1.16.0 numpy==1.23.5 einops {_FOR_NEMO} pytorch-lightning==1.8.6 "
-    "torchmetrics==0.11.4 transformers==4.21.2",
-)
-TORCH_2_8 = Base("3.12", f"torch==2.8.0 wrapt {_FOR_MEGATRON}")
-TORCH_2_9 = Base("3.12", f"torch==2.9.1 wrapt {_FOR_MEGATRON}")
-TORCH_2_13_OLD_PYTHON = Base(
-    "3.11",
-    f"torch==2.13.0 wrapt==1.17.3 {_FOR_MEGATRON} {_FOR_NEMO} pytorch-lightning==2.0.7 "
-    "torchmetrics==1.9.0 transformers==4.36.2",
-)
-TORCH_2_13 = Base("3.12", f"torch==2.13.0 wrapt {_FOR_MEGATRON}")
-TORCH_2_16 = Base("3.12", f"torch==2.16.0 wrapt {_FOR_MEGATRON}")
-
-
-def _megatron_core(version: str) -> Setup:
-    minor = projects.minor(version)
-    if minor < (0, 13):  # no wheel for Python 3.12
-        base = TORCH_2_13_OLD_PYTHON
-    elif minor == (0, 14):  # its fully_shard needs an older DeviceMesh
-        base = TORCH_2_9
-    else:  # all but the newest need torch.jit.script
-        base = TORCH_2_13 if minor < (0, 21) else TORCH_2_16
-    return Setup(base, [f"megatron-core=={version}"])
-
-
-def _nemo(version: str) -> Setup:
-    minor = projects.minor(version)
-    if minor >= (1, 21):
-        return Setup(TORCH_2_13_OLD_PYTHON, [f"nemo-toolkit=={version}", "megatron-core==0.5.0"])
-    # Up to 1.17 NeMo uses apex, whose stand-in is built on megatron-core's first release.
-    core = "0.1.0" if minor <= (1, 18) else "0.2.0"
-    lightning = ["pytorch-lightning==1.9.4"] if minor >= (1, 17) else []
-    return Setup(TORCH_1_13, [f"nemo-toolkit=={version}", f"megatron-core=={core}", *lightning])
-
-
-def setup_of(project: str, version: str) -> Setup:
-    if project == "megatron-core":
-        return _megatron_core(version)
-    if project == "megatron-fsdp":
-        # The tests' harness needs a megatron-core. Each release was cut from the one 13 later.
-        twin = (0, 13 + projects.minor(version)[1])
-        core = _megatron_core(
-            next(v for v in RELEASES["megatron-core"].split() if projects.minor(v) >= twin)
-        )
-        return Setup(core.base, [f"megatron-fsdp=={version}", *core.releases])
-    if project == "nemo-toolkit":
-        return _nemo(version)
-    bases = (TORCH_1_13, TORCH_2_8, TORCH_2_9, TORCH_2_13, TORCH_2_16)
-    return Setup(next(base for base in bases if f"torch=={version} " in base.requirements))
-
-
-# The newest patch release of each minor one. megatron-core 0.4's only file does not install.
-RELEASES = {
-    "megatron-core": "0.3.0 0.5.0 0.6.0 0.7.0 0.8.0 0.9.0 0.10.0 0.11.0 0.12.3 0.13.1 "
-    "0.14.0 0.15.3 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0",
-    "megatron-fsdp": "0.1.0 0.2.3 0.3.1 0.4.0 0.5.1 0.6.1",
-    "nemo-toolkit": "1.15.0 1.16.0 1.17.0 1.18.1 1.19.1 1.20.0 1.23.0",
-    "torch": "1.13.1 2.8.0 2.9.1 2.13.0 2.16.0",
+_SMALL = f"wrapt {_FOR_MEGATRON}"
+# By torch. Each of the first three, which are all that CI uses, has another wrapt too.
+BASES = {
+    "1.13.1": Base(
+        "3.8",
+        f"torch==1.13.1 wrapt==1.16.0 numpy==1.23.5 einops psutil {_FOR_NEMO} "
+        "pytorch-lightning==1.8.6 torchmetrics==0.11.4 transformers==4.21.2",
+    ),
+    "2.8.0": Base(
+        "3.12",
+        f"torch==2.8.0 wrapt==1.17.3 {_FOR_MEGATRON} {_FOR_NEMO} pytorch-lightning==2.0.7 "
+        "torchmetrics==1.9.0 transformers==4.36.2",
+    ),
+    "2.16.0": Base("3.12", f"torch==2.16.0 {_SMALL}"),
+    "2.9.1": Base("3.12", f"torch==2.9.1 {_SMALL}"),
+    "2.13.0": Base("3.12", f"torch==2.13.0 {_SMALL}"),
 }
-ALL = [(project, version) for project, versions in RELEASES.items() for version in versions.split()]
+CI_TORCHES = list(BASES)[:3]
+# Faults that do not show on torch 2.8, with a torch on which they do.
+NEWER_TORCH = {"fake-backend-options": "2.13.0"}
 
 
-def release(typed: str) -> tuple[str, str]:
-    """Parse a command line's `PROJECT==VERSION`."""
+def release(typed: str) -> Release:
+    """`PROJECT==VERSION`. One that the table lacks is set up as the nearest that it has."""
     project, _, version = typed.partition("==")
-    if project not in RELEASES or not version:
-        raise argparse.ArgumentTypeError(
-            f"write PROJECT==VERSION, with one of {', '.join(RELEASES)}"
-        )
-    return project, version
+    rows = [each for each in TESTED if each.project == project]
+    if not rows or not version:
+        known = ", ".join(projects.PROJECTS)
+        raise argparse.ArgumentTypeError(f"write PROJECT==VERSION, with one of {known}")
+    later = (row for row in rows if projects.minor(row.version) >= projects.minor(version))
+    return replace(next(later, rows[-1]), version=version)
 
 
 def fix(typed: str) -> Fix:
+    if typed not in states.fixes:
+        raise argparse.ArgumentTypeError(settings.no_such_fix(typed, states.fixes))
     return states.fixes[typed]
 
 
-def with_patch(fix: Fix, project: str) -> list[str]:
-    span = {
-        "megatron-core": ((0, 14), (9, 0)),
-        "megatron-fsdp": ((0, 0), (9, 0)),
-        "nemo-toolkit": ((1, 15), (1, 15)),
-    }.get(project)
-    return [
-        v
-        for v in RELEASES[project].split()
-        if span and span[0] <= projects.minor(v) <= span[1] and fix.affected[project].include(v)
-    ]
+def torch_for(row: Release, fix: Fix | None = None) -> str:
+    return NEWER_TORCH.get(fix.id, row.torch) if fix and row.torch == "2.8.0" else row.torch
+
+
+def setup_for(row: Release, fix: Fix | None = None) -> Setup:
+    own = () if row.project == "torch" else (str(row),)
+    return Setup(BASES[torch_for(row, fix)], (*own, *row.beside))
+
+
+def setup_of(project: str, version: str) -> Setup:
+    return setup_for(release(f"{project}=={version}"))
+
+
+def is_affected(fix: Fix, row: Release) -> bool:
+    return row.project in fix.affected and fix.affected[row.project].include(row.version)
+
+
+def with_patch(fix: Fix, project: str) -> list[Release]:
+    """The releases for which the fix should have a patch."""
+    rows = [row for row in TESTED if row.project == project and "patch" in row.marks]
+    return [row for row in rows if is_affected(fix, row)]
 
 
 def release_folder(name: str, python: str) -> Path:
     """The files of `name==version`, as a wheel installs them."""
     folder = ENVS / name.replace("==", "-")
-    _build_once(
-        folder, ["pip", "install", "--python", python, "--no-deps", "--target", folder, name]
-    )
+    project, _, version = name.partition("==")
+    # These have no wheel for Python 3.12, and nothing that we run needs their compiled helper.
+    is_old = project == "megatron-core" and projects.minor(version) < (0, 13)
+    wheel = ["--python", python, "--python-version", "3.11" if is_old else python]
+    _build_once(folder, ["pip", "install", *wheel, "--no-deps", "--target", folder, name])
     return folder
 
 

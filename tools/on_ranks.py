@@ -14,6 +14,7 @@ import json
 import os
 import sys
 import tempfile
+import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -21,9 +22,11 @@ from typing import Any, Iterator
 
 import pytest
 
-from mcore_fixes import export, states, verify
+from mcore_fixes import verify
+from mcore_fixes.bundle import export
+from mcore_fixes.engine import states
 from mcore_fixes.verify.launch import VALUE, launch
-from mcore_fixes.verify.placement import Placement
+from mcore_fixes.verify.placement import ON_GLOO, Placement
 
 RANKS = 4
 DEADLINE = 120.0
@@ -46,7 +49,8 @@ class Tally:
 
         def note(value: Any) -> None:
             if isinstance(value, torch.Tensor):
-                digest.update(repr((value.dtype, read(value))).encode())
+                digest.update(repr((value.dtype, value.shape)).encode())
+                digest.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
             elif isinstance(value, (dict, list, tuple)):
                 for part in value.values() if isinstance(value, dict) else value:
                     note(part)
@@ -59,7 +63,6 @@ class Tally:
 
             return noted
 
-        read = torch.Tensor.tolist
         readers = {torch: "equal", torch.testing: "assert_close", torch.Tensor: "item tolist"}
         torch.manual_seed(0)
         with pytest.MonkeyPatch.context() as patch:
@@ -101,10 +104,9 @@ def main() -> int:
     parser.add_argument("-k", default="", help="pytest's -k")
     arguments = parser.parse_args()
 
-    # Lazily, because Megatron makes dozens of groups for each test and uses a few.
-    os.environ.update(TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1", TORCH_GLOO_LAZY_INIT="1")
+    os.environ.update(TORCHDYNAMO_DISABLE="1", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     if not arguments.nccl:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ.update(ON_GLOO)
     import torch
 
     from mcore_fixes.verify import cuda_on_cpu, worker
@@ -115,6 +117,7 @@ def main() -> int:
     files = arguments.files or list({str(export.test_of(fix)): None for fix, _ in concerned})
     if not arguments.nccl:
         cuda_on_cpu.install()
+        pytest.main(["--co", "-qq", "-p", "no:cacheprovider", __file__])  # loads its own modules
         for file in files:  # import here what every rank would
             name = Path(file).absolute().relative_to(Path(__file__).parents[1]).with_suffix("")
             importlib.import_module(".".join(name.parts))
@@ -127,6 +130,7 @@ def main() -> int:
         for file in files:
             meet = partial(worker.take_seat, backend)
             work = partial(run_pytest, [file, "-k", arguments.k])
+            start = time.monotonic()
             results = launch(meet, work, placement.seats(RANKS, folder), DEADLINE, method)
             failures = sorted({result.content for result in results if result.kind != VALUE})
             outcome: dict[str, Any] = {"failures": failures}
@@ -134,7 +138,7 @@ def main() -> int:
                 ranks = [result.content["bits"] for result in results]
                 bits = {test: " ".join(rank.get(test, "") for rank in ranks) for test in ranks[0]}
                 outcome = {**results[0].content, "bits": bits}
-            report[Path(file).name] = outcome
+            report[Path(file).name] = {**outcome, "seconds": round(time.monotonic() - start, 1)}
     for file, outcome in report.items():
         shown = {name: value for name, value in outcome.items() if name != "bits"}
         print(f"{backend}, {RANKS} ranks: {file}: {shown}")

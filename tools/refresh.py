@@ -15,12 +15,13 @@ import shutil
 import sys
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from mcore_fixes import bundle, stack, states
-from mcore_fixes.bundle import Patch
+from mcore_fixes import bundle
+from mcore_fixes.bundle import Patch, stack
+from mcore_fixes.bundle.stack import Files
+from mcore_fixes.engine import states
 from mcore_fixes.fix import Fix
-from mcore_fixes.stack import Files
+from mcore_fixes.releases import Release
 
 from . import environments
 
@@ -34,20 +35,16 @@ TRAILERS = r"\n(Fix-Id|Bug|Upstream-Status|Backport-Of|Applies-To): .*"
 CONFLICT = b"\n<<<<<<< "
 
 
-class Release(NamedTuple):
-    project: str
-    version: str
+def minor_of(release: Release) -> str:
+    return bundle.release_of(release.version)
 
-    @property
-    def name(self) -> str:
-        return bundle.release_of(self.version)
 
-    @property
-    def root(self) -> Path:
-        return environments.setup_of(*self).folders()[0]
+def root_of(release: Release) -> Path:
+    return environments.setup_for(release).folders()[0]
 
-    def work(self, fix: Fix) -> Path:
-        return WORK / fix.id / f"{self.project}-{self.name}"
+
+def work_folder(fix: Fix, release: Release) -> Path:
+    return WORK / fix.id / f"{release.project}-{minor_of(release)}"
 
 
 def sources(root: Path) -> Files:
@@ -74,9 +71,9 @@ def is_resolved(files: Files) -> bool:
 
 
 def lay_out(fix: Fix, release: Release, files: Files) -> Path:
-    folder = release.work(fix)
+    folder = work_folder(fix, release)
     if not folder.exists():
-        shutil.copytree(release.root, folder, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(root_of(release), folder, ignore=shutil.ignore_patterns("__pycache__"))
         for name, content in files.items():
             (folder / name).unlink()  # it may be a hard link into uv's cache
             (folder / name).write_bytes(content)
@@ -84,7 +81,7 @@ def lay_out(fix: Fix, release: Release, files: Files) -> Path:
 
 
 def old_state(fix: Fix, release: Release, clean: Files) -> Files | None:
-    patch = bundle.patch_for(fix, bundle.series(release.project), release.name)
+    patch = bundle.patch_for(fix, bundle.series(release.project), minor_of(release))
     return stack.applied(clean, patch) if patch and stack.fits(clean, patch) else None
 
 
@@ -101,10 +98,10 @@ def message_of(fix: Fix, project: str) -> str:
 
 def refresh(fix: Fix, project: str) -> list[str]:
     """Rewrite the fix's files for `project`, unless a release needs a person. Returns those."""
-    releases = [Release(project, v) for v in environments.with_patch(fix, project)]
-    clean = {release: sources(release.root) for release in releases}
+    releases = environments.with_patch(fix, project)
+    clean = {release: sources(root_of(release)) for release in releases}
     old = {release: old_state(fix, release, clean[release]) for release in releases}
-    edited = {r: sources(r.work(fix)) for r in releases if r.work(fix).exists()}
+    edited = {r: sources(work_folder(fix, r)) for r in releases if work_folder(fix, r).exists()}
     new = {r: files for r, files in edited.items() if is_resolved(files) and files != clean[r]}
     new = new or {r: files for r, files in old.items() if files and r not in edited}
     if releases and not new:
@@ -134,7 +131,10 @@ def refresh(fix: Fix, project: str) -> list[str]:
             lay_out(fix, release, merged[0] or old[release] or {})
             stuck.append(release)
     if stuck:
-        return [f"{fix.id} needs a person in {r.work(fix).relative_to(WORK.parent)}" for r in stuck]
+        return [
+            f"{fix.id} needs a person in {work_folder(fix, r).relative_to(WORK.parent)}"
+            for r in stuck
+        ]
     write(fix, project, {release: (clean[release], new[release]) for release in releases})
     return []
 
@@ -163,13 +163,13 @@ def write(fix: Fix, project: str, changes: dict[Release, tuple[Files, Files]]) -
             "Bug": fix.bug or "none reported",
             "Upstream-Status": fix.upstream,
             "Backport-Of": fix.upstream_commit,
-            "Applies-To": " ".join([project, *(release.name for release in releases)]),
+            "Applies-To": " ".join([project, *(minor_of(release) for release in releases)]),
         }
         lines = "".join(f"{name}: {value}\n" for name, value in trailers.items() if value)
-        suffix = f"-{releases[0].name}" if len(shared) > 1 else ""
+        suffix = f"-{minor_of(releases[0])}" if len(shared) > 1 else ""
         path = bundle.DATA / "patches" / project / f"{number:04}-{fix.id}{suffix}.patch"
         path.write_text(f"{MAIL}{message}\n\n{lines}---\n{diff}")
-        print(path.name, *(release.name for release in releases))
+        print(path.name, *(minor_of(release) for release in releases))
 
 
 def main() -> int:
@@ -182,8 +182,8 @@ def main() -> int:
     problems = []
     for fix in arguments.fixes or states.fixes.values():
         if arguments.edit:
-            release = Release(*arguments.edit)
-            print(lay_out(fix, release, old_state(fix, release, sources(release.root)) or {}))
+            release = arguments.edit
+            print(lay_out(fix, release, old_state(fix, release, sources(root_of(release))) or {}))
             (WORK / fix.id / "MESSAGE").write_text(message_of(fix, release.project) + "\n")
             continue
         stuck = [line for project in fix.affected for line in refresh(fix, project)]

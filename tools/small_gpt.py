@@ -41,22 +41,24 @@ def on_four_ranks(work: Callable[[], Any]) -> list[Result]:
         return launch(partial(worker.take_seat, "gloo"), work, placement.seats(4, folder), 900)
 
 
-def build() -> tuple[Any, Callable[[], None]]:
+def build(**options: Any) -> tuple[Any, Callable[[], None]]:
     """This rank's part of the model, and a function that trains it for one step."""
-    parallel_state.initialize_model_parallel(2, 2)
+    options = {"tensor_model_parallel_size": 2, **options}
+    parallel_state.initialize_model_parallel(options["tensor_model_parallel_size"], 2)
     torch.manual_seed(1)
     config = TransformerConfig(
         num_layers=4,
         hidden_size=64,
         num_attention_heads=4,
-        tensor_model_parallel_size=2,
         pipeline_model_parallel_size=2,
         pipeline_dtype=torch.float32,
         deallocate_pipeline_outputs=True,
         use_cpu_initialization=True,
+        add_bias_linear="num_moe_experts" not in options,
+        **options,
     )
     first = parallel_state.get_pipeline_model_parallel_rank() == 0
-    spec = get_gpt_layer_local_spec()
+    spec = get_gpt_layer_local_spec(config.num_moe_experts)
     model = GPTModel(config, spec, VOCAB, LENGTH, pre_process=first, post_process=not first)
     model.model_type = ModelType.encoder_or_decoder
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

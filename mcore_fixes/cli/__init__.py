@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 from typing import Sequence
 
-from .. import __version__, settings, states
+from .. import __version__
 from ..bundle import PatchError
+from ..engine import settings, states
 from ..fix import Fix
 from . import patch, status, verify
 
@@ -82,18 +83,25 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="a source checkout or a site-packages folder (default: the installed packages)",
     )
-    command = actions.add_parser("list", parents=[tree], help="show each patch's state")
+    command = actions.add_parser("list", parents=[tree, as_json], help="show each patch's state")
     command.set_defaults(run=patch.list_)
     command = actions.add_parser("apply", parents=[tree], help="apply patches, all or none")
     command.add_argument("--dry-run", action="store_true", help="check, and change nothing")
+    command.add_argument(
+        "--skip", type=_fix, action="append", default=[], metavar="ID", help="may be repeated"
+    )
     command.set_defaults(run=patch.change, reverse=False)
     command = actions.add_parser("revert", parents=[tree], help="take patches out again")
-    command.set_defaults(run=patch.change, reverse=True, dry_run=False)
+    command.set_defaults(run=patch.change, reverse=True, dry_run=False, skip=[])
     command = actions.add_parser("export", help="stage a fix as an upstream pull request")
     command.add_argument("fix", type=_fix, metavar="ID")
     command.add_argument("--output", type=Path, required=True, metavar="DIR")
-    command.add_argument(
+    variant = command.add_mutually_exclusive_group()
+    variant.add_argument(
         "--release", type=_release, metavar="X.Y", help="default: the newest that has a patch"
+    )
+    variant.add_argument(
+        "--target", type=Path, metavar="CHECKOUT", help="take the variant that fits this checkout"
     )
     command.set_defaults(run=patch.export_)
     return parser

@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
+import json
 from argparse import Namespace
 
-from .. import bundle, export, patching, projects, states
-from ..bundle import PatchError
+from .. import bundle, projects
+from ..bundle import PatchError, export, patching
+from ..engine import states
 from .output import say
 
 
 def list_(arguments: Namespace) -> int:
     if arguments.target is None and not any(map(bundle.series, projects.installed())):
-        say("Nothing to patch is installed. The bundle has:")
-        for fix in arguments.fixes or states.fixes.values():
-            for project in fix.affected:
-                releases = ", ".join(bundle.releases_with_patch(fix, project)) or "(plugin only)"
-                say(f"{fix.id:<25}{project} {releases}")
-        return 0
+        return _list_bundle(arguments)
     trees = patching.trees(arguments.target)
     with patching.opened(trees, to_change=False):
         entries = _survey(arguments, trees)
-    for entry in entries:
-        _show(entry, entry.state)
+    if arguments.json:
+        say(json.dumps({"results": [_as_json(entry) for entry in entries]}, indent=2))
+    else:
+        for entry in entries:
+            _show(entry, entry.state)
+    return 0
+
+
+def _list_bundle(arguments: Namespace) -> int:
+    if arguments.json:
+        say(json.dumps({"results": []}))
+        return 0
+    say("Nothing to patch is installed. The bundle has:")
+    for fix in arguments.fixes or states.fixes.values():
+        for project in fix.affected:
+            releases = ", ".join(bundle.releases_with_patch(fix, project)) or "(plugin only)"
+            say(f"{fix.id:<30}{project} {releases}")
     return 0
 
 
@@ -29,23 +41,34 @@ def change(arguments: Namespace) -> int:
     trees = patching.trees(arguments.target)
     with patching.opened(trees, to_change=not arguments.dry_run):
         entries = _survey(arguments, trees)
-        changed = patching.change(entries, arguments.reverse, arguments.dry_run)
+        taken = [entry for entry in entries if _is_taken(entry, arguments)]
+        changed = patching.change(taken, arguments.reverse, arguments.dry_run)
     done = "reverted" if arguments.reverse else "would apply" if arguments.dry_run else "applied"
     for entry in entries:
-        unchanged = "already applied" if entry.state == patching.APPLIED else entry.state
-        _show(entry, done if entry in changed else unchanged)
+        if entry.state == patching.APPLIED and entry not in changed:
+            _show(entry, "already applied")
+        elif entry in taken or entry.state == patching.NOT_NEEDED:
+            _show(entry, done if entry in changed else entry.state)
+        else:
+            _show(entry, "skipped")
     return 0
 
 
+def _is_taken(entry: patching.Entry, arguments: Namespace) -> bool:
+    if entry.fix in arguments.skip:
+        return False
+    is_in = entry.state in (patching.APPLIED, patching.OUTDATED)
+    return is_in or not entry.fix.opt_in or entry.fix in arguments.fixes
+
+
 def export_(arguments: Namespace) -> int:
-    for path in export.export(arguments.fix, arguments.release, arguments.output):
+    for path in export.export(arguments.fix, arguments.release, arguments.target, arguments.output):
         say(path)
     return 0
 
 
 def _survey(arguments: Namespace, trees: list[patching.Tree]) -> list[patching.Entry]:
-    named = {fix.id for fix in arguments.fixes}
-    fixes = [fix for fix in states.fixes.values() if fix.id in named or not named]
+    fixes = [fix for fix in states.fixes.values() if fix in arguments.fixes or not arguments.fixes]
     entries = patching.survey(fixes, trees)
     for fix in arguments.fixes:
         if all(entry.fix is not fix for entry in entries):
@@ -56,6 +79,24 @@ def _survey(arguments: Namespace, trees: list[patching.Tree]) -> list[patching.E
     return entries
 
 
+def _as_json(entry: patching.Entry) -> dict[str, object]:
+    return {
+        "id": entry.fix.id,
+        "project": entry.tree.project,
+        "version": entry.tree.version,
+        "state": entry.state,
+        "opt_in": entry.fix.opt_in,
+        "patch": entry.patch and entry.patch.path.name,
+        "detail": entry.detail,
+    }
+
+
 def _show(entry: patching.Entry, state: str) -> None:
     detail = entry.detail or (entry.patch.path.name if entry.patch else "")
-    say(f"{entry.fix.id:<25}{entry.tree.project} {entry.tree.version:<9}{state:<17}{detail}")
+    if (
+        entry.fix.opt_in
+        and entry.state == patching.NOT_APPLIED
+        and state in (entry.state, "skipped")
+    ):
+        detail += " (opt-in: name it to apply it)"
+    say(f"{entry.fix.id:<30}{entry.tree.project} {entry.tree.version:<9}{state:<17}{detail}")

@@ -9,9 +9,10 @@ import sys
 from argparse import Namespace
 from contextlib import redirect_stdout, suppress
 
-from .. import __version__, hooks, patching, projects, settings, states
-from ..bundle import PatchError
-from ..log import describe
+from .. import __version__, projects
+from ..bundle import PatchError, patching
+from ..engine import hooks, settings, states
+from ..engine.log import describe
 from .output import say
 
 
@@ -49,7 +50,7 @@ def run(arguments: Namespace) -> int:
             say(f"{project} {version or 'of unknown version'}{remark}")
         say()
         for fix_id, found in fixes.items():
-            say(f"{fix_id:<25}{found['state']:<12}{found['reason']}")
+            say(f"{fix_id:<30}{found['state']:<12}{found['reason']}")
     return int(any(found["state"] == states.FAILED for found in fixes.values()))
 
 

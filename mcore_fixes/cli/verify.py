@@ -11,13 +11,14 @@ from collections import Counter
 from itertools import zip_longest
 from typing import Sequence
 
-from .. import projects, settings, states, verify
-from ..log import describe
+from .. import projects, verify
+from ..engine import settings, states
+from ..engine.log import describe
 from ..verify import placement
 from .output import say
 
 COLUMNS = {
-    "fix": 23,
+    "fix": 28,
     "without the fix": 25,
     "with it": 15,
     "right": 15,

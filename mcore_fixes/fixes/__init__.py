@@ -1,35 +1,23 @@
-"""Every fix. Each module has a declaration, `FIX`, and its wrappers, and imports no framework."""
+"""Every fix, found by its place: `AREA/NAME.py` has the declaration, `FIX`, and the wrappers.
 
-from . import (
-    expert_grad_group,
-    fake_backend_options,
-    fake_backend_validation,
-    frozen_weight_bias,
-    fsdp_key_order,
-    gather_noncontiguous,
-    gathered_logits_loss,
-    label_smoothing,
-    nemo_stage_dtype,
-    pipeline_dtype,
-    pipeline_order,
-    pipeline_shape,
-    reduce_noncontiguous,
-    scatter_noncontiguous,
-)
+An area's docstring is its title. None of these modules imports a framework until it is called.
+"""
 
-FIXES = (
-    reduce_noncontiguous.FIX,
-    fake_backend_validation.FIX,
-    pipeline_dtype.FIX,
-    nemo_stage_dtype.FIX,
-    pipeline_order.FIX,
-    pipeline_shape.FIX,
-    gather_noncontiguous.FIX,
-    scatter_noncontiguous.FIX,
-    label_smoothing.FIX,
-    gathered_logits_loss.FIX,
-    frozen_weight_bias.FIX,
-    expert_grad_group.FIX,
-    fsdp_key_order.FIX,
-    fake_backend_options.FIX,
-)
+from __future__ import annotations
+
+import importlib
+import pkgutil
+
+from ..fix import Fix
+
+
+def find() -> list[Fix]:
+    found = []
+    for area in (each.name for each in pkgutil.iter_modules(__path__) if each.ispkg):
+        package = importlib.import_module(f"{__name__}.{area}")
+        for module in pkgutil.iter_modules(package.__path__):
+            if not module.name.startswith("_"):
+                fix = importlib.import_module(f"{package.__name__}.{module.name}").FIX
+                fix.area = area
+                found.append(fix)
+    return found

@@ -7,7 +7,8 @@ import tempfile
 from contextlib import ExitStack
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from .. import projects, states
+from .. import projects
+from ..engine import settings, states
 from ..fix import Fix
 from .host import Host
 from .launch import ABSENT, ERROR, VALUE, Result
@@ -60,7 +61,7 @@ def run(
 
 def _prove(row: Row, fix: Fix, hosts: list[Host], placement: Placement, deadline: float) -> Row:
     for host in hosts:
-        host.start_loading(fix.module_name, row.project)  # the slow part, so both at once
+        host.start_loading(fix.id, row.project)  # the slow part, so both at once
     loaded = placement.share([host.wait_until_loaded() for host in hosts])
     for kind, text in loaded:
         if kind != VALUE:
@@ -73,7 +74,9 @@ def _prove(row: Row, fix: Fix, hosts: list[Host], placement: Placement, deadline
     row = row._replace(right=_show(about["right"]), backend=about["backend"] or placement.backend)
     if about["ranks"] > placement.most_ranks:
         return row._replace(note=f"it needs {about['ranks']} ranks; give torchrun more")
-    without, with_fix = (placement.share(host.run(about["ranks"], deadline)) for host in hosts)
+    for host in hosts:
+        host.start_running(about["ranks"], deadline)
+    without, with_fix = (placement.share(host.wait_for_results(deadline)) for host in hosts)
     row = row._replace(without_fix=_seen(without), with_fix=_seen(with_fix))
 
     state = [result.content["status"] for result in loaded[1::2]]  # of each host with the plugin
@@ -82,7 +85,9 @@ def _prove(row: Row, fix: Fix, hosts: list[Host], placement: Placement, deadline
     if amiss and verdict != NOT_AFFECTED:
         row = row._replace(note="the fix is {state}: {reason}".format(**amiss[0]))
     elif verdict == CURED:
-        row = row._replace(note=fix.limit or "")
+        off = fix.opt_in and fix.id in states.observing
+        notes = [fix.limit, off and f"it is opt-in, and off here: see {settings.ENABLE}"]
+        row = row._replace(note="; ".join(note for note in notes if note))
     return row._replace(verdict=verdict)
 
 

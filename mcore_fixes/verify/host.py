@@ -11,9 +11,9 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
 
-from .. import settings
+from ..engine import settings
 from .launch import ERROR, Result
-from .placement import Placement
+from .placement import ON_GLOO, Placement
 
 IMPORT_DEADLINE = 600.0  # seconds; NeMo without bytecode on a network disk is slow
 
@@ -27,10 +27,9 @@ class Host:
         self._environment = {**os.environ, **placement.environment, "TORCHDYNAMO_DISABLE": "1"}
         # With this and another working folder, it imports the very packages that we report on.
         self._environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-        if not plugin:
-            self._environment[settings.DISABLE] = "all"
+        self._environment[settings.ENABLE if plugin else settings.DISABLE] = "all"
         if placement.backend == "gloo":
-            self._environment.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+            self._environment.update(ON_GLOO)
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Host:
@@ -39,7 +38,7 @@ class Host:
     def __exit__(self, *exception: object) -> None:
         self._stop()
 
-    def start_loading(self, reproducer: str, project: str) -> None:
+    def start_loading(self, fix_id: str, project: str) -> None:
         if self._process is None:
             self._connection, theirs = Pipe()
             watched, self._lifeline = Pipe(duplex=False)
@@ -60,13 +59,15 @@ class Host:
             fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)
             watched.close()
             theirs.close()
-        self._send(("load", reproducer, project))
+        self._send(("load", fix_id, project))
 
     def wait_until_loaded(self) -> Result:
         return self._receive(IMPORT_DEADLINE)[0]
 
-    def run(self, size: int, deadline: float) -> list[Result]:
+    def start_running(self, size: int, deadline: float) -> None:
         self._send(("run", self._placement.seats(size, self._folder), deadline))
+
+    def wait_for_results(self, deadline: float) -> list[Result]:
         return self._receive(deadline + IMPORT_DEADLINE)
 
     def _send(self, request: Any) -> None:

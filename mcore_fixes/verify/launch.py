@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -10,7 +11,7 @@ import traceback
 from multiprocessing.connection import Connection, wait
 from typing import Any, Callable, NamedTuple, Sequence
 
-from ..log import describe
+from ..engine.log import describe
 
 VALUE = "value"
 ERROR = "error"  # an exception, or a failure before the ranks had met
@@ -38,6 +39,7 @@ def launch(
     processes: dict[Any, Any] = {}
     results: dict[Any, Result] = {}
     met = set()
+    gc.freeze()  # or each forked rank's first collection copies all of the frameworks' memory
     try:
         for rank in ranks:
             reader, writer = context.Pipe(duplex=False)
@@ -60,6 +62,7 @@ def launch(
                 if result.kind != VALUE:
                     end = min(end, time.monotonic() + GRACE)
     finally:
+        gc.unfreeze()
         for process in processes.values():
             process.kill()
             process.join()

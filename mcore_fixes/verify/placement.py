@@ -9,6 +9,8 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 LOCAL_RANKS = 2  # the most that a reproducer needs
+# Lazily, because Megatron makes dozens of groups and uses a few.
+ON_GLOO = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TORCH_GLOO_LAZY_INIT": "1"}
 PATIENCE = timedelta(minutes=15)
 
 

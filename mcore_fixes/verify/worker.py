@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import hooks, states
-from ..log import describe
+from ..engine import hooks, states
+from ..engine.log import describe
 from . import cuda_on_cpu
 from .launch import ABSENT, ERROR, VALUE, Result, launch
 from .placement import PATIENCE, Seat
@@ -24,30 +24,30 @@ from .reproducers import Absent
 def serve(connection: Connection, backend: str) -> None:
     if backend == "gloo":
         cuda_on_cpu.install()
-    name = project = ""
+    fix_id = project = ""
     while True:
         request, *details = connection.recv()
         if request == "load":
-            name, project = details
-            connection.send([load(name, project)])
+            fix_id, project = details
+            connection.send([load(fix_id, project)])
         else:
             seats, deadline = details
-            on_fake = getattr(reproducer(name), "BACKEND", None) == "fake"
+            on_fake = getattr(reproducer(fix_id), "BACKEND", None) == "fake"
             meet = partial(take_seat, None if on_fake else backend)
             # Importing Transformer Engine starts CUDA, which does not survive a fork.
             method = "fork" if backend == "gloo" else "spawn"
-            work = partial(run, name, project)
+            work = partial(run, fix_id, project)
             connection.send(launch(meet, work, seats, deadline, method))
 
 
-def reproducer(name: str) -> Any:
-    return importlib.import_module(f"{__package__}.reproducers.{name}")
+def reproducer(fix_id: str) -> Any:
+    fix = states.fixes[fix_id]
+    return importlib.import_module(f"{__package__}.reproducers.{fix.area}.{fix.module_name}")
 
 
-def load(name: str, project: str) -> Result:
-    fix = next(fix for fix in states.fixes.values() if fix.module_name == name)
+def load(fix_id: str, project: str) -> Result:
     try:
-        module = reproducer(name)
+        module = reproducer(fix_id)
         if hasattr(module, "load"):
             module.load(project)
     except Absent as reason:
@@ -59,13 +59,13 @@ def load(name: str, project: str) -> Result:
         "right": module.RIGHT,
         "ranks": module.RANKS,
         "backend": getattr(module, "BACKEND", None),
-        "status": hooks.status()[fix.id],
+        "status": hooks.status()[fix_id],
     }
     return Result(VALUE, about)
 
 
-def run(name: str, project: str) -> Any:
-    module = reproducer(name)
+def run(fix_id: str, project: str) -> Any:
+    module = reproducer(fix_id)
     return module.run(module.load(project)) if hasattr(module, "load") else module.run()
 
 

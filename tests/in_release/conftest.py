@@ -10,15 +10,34 @@ import tempfile
 from functools import partial
 
 os.environ.update(MCORE_FIXES_DISABLE="all", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+os.environ.update(TORCH_GLOO_LAZY_INIT="1")
 
 import pytest
 
-from mcore_fixes import hooks, projects, states
+from mcore_fixes import projects, verify
+from mcore_fixes.engine import hooks, states
 from mcore_fixes.verify import cuda_on_cpu, worker
 from mcore_fixes.verify.launch import launch
 from mcore_fixes.verify.placement import Placement
 
 cuda_on_cpu.install()
+
+# Each fix whose reproducer can run here, with its project.
+CASES = [
+    (fix, project)
+    for fix, project in verify.cases(list(states.fixes.values()), named=False)
+    if worker.load(fix.id, project).kind == "value"
+]
+each_case = pytest.mark.parametrize("fix, project", CASES, ids=[fix.id for fix, _ in CASES])
+
+
+class Log(list):
+    path = None  # a file that gets the lines too
+
+    def emit(self, record):
+        self.append(record.getMessage())
+        if self.path:
+            self.path.write_text("\n".join(self))
 
 
 def has_fault(fix_id):
@@ -27,12 +46,12 @@ def has_fault(fix_id):
 
 def import_plugin(**variables):
     """Do what a first `import mcore_fixes` would do now. Returns the list of its log lines."""
-    fixes, logged = list(states.fixes.values()), []
+    fixes, logged = list(states.fixes.values()), Log()
     states.fixes.clear()
     states.disabled.clear()
-    os.environ.update({"MCORE_FIXES_DISABLE": "", **variables})
+    os.environ.update({"MCORE_FIXES_DISABLE": "", "MCORE_FIXES_ENABLE": "all", **variables})
     handler = logging.Handler()
-    handler.emit = lambda record: logged.append(record.getMessage())
+    handler.emit = logged.emit
     logging.getLogger("mcore_fixes").addHandler(handler)
     hooks.install(fixes)
     return logged

@@ -6,13 +6,12 @@ from argparse import Namespace
 import pytest
 import torch
 
-from mcore_fixes import layers, states
+from mcore_fixes.engine import layers, states
 from mcore_fixes.fix import Releases
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 
-from .conftest import has_fault, import_plugin, on_ranks
-from .test_other_wrappers import CASES
+from .conftest import CASES, has_fault, import_plugin, on_ranks
 
 PLACES = [
     (target, place)

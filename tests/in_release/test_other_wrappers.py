@@ -7,23 +7,19 @@ import torch
 import torch.distributed as dist
 
 import mcore_fixes
-from mcore_fixes import states, verify
+from mcore_fixes.engine import states
 from mcore_fixes.verify import worker
-from mcore_fixes.verify.reproducers import _pipeline, gathered_logits_loss, label_smoothing
+from mcore_fixes.verify.reproducers import _pipeline
 from mcore_fixes.verify.reproducers._common import on_device, plain
+from mcore_fixes.verify.reproducers.loss import gathered_logits_loss, label_smoothing
 from megatron.core import tensor_parallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.pipeline_parallel import p2p_communication as p2p
 from megatron.core.tensor_parallel import cross_entropy
 
-from .conftest import has_fault, import_plugin, on_ranks
+from .conftest import each_case, has_fault, import_plugin, on_ranks
 
 COMMUNICATOR = getattr(p2p, "P2PCommunicator", p2p)
-CASES = [
-    (fix, project)
-    for fix, project in verify.cases(list(states.fixes.values()), named=False)
-    if worker.load(fix.module_name, project).kind == "value"
-]
 
 
 def around(holder, name, call):
@@ -41,9 +37,9 @@ def passing_through(inner, *args, **kwargs):
     return inner(*args, **kwargs)
 
 
-@pytest.mark.parametrize("fix, project", CASES, ids=[fix.id for fix, _ in CASES])
+@each_case
 def test_closure_around_every_target(fix, project, with_theirs):
-    reproducer = worker.reproducer(fix.module_name)
+    reproducer = worker.reproducer(fix.id)
     # Such closures could change the shapes, so the fix rightly dares only to warn.
     shaping = ("_communicate", "get_tensor_shapes") if fix.id == "pipeline-shape" else ()
 
@@ -57,7 +53,7 @@ def test_closure_around_every_target(fix, project, with_theirs):
     def work():
         with_theirs(theirs, MCORE_FIXES_STRICT="1")
         assert mcore_fixes.status()[fix.id]["state"] in ("applied", "not needed")
-        return worker.run(fix.module_name, project)
+        return worker.run(fix.id, project)
 
     backend = None if getattr(reproducer, "BACKEND", None) else "gloo"
     seen = [each for each in on_ranks(work, reproducer.RANKS, backend) if each is not None]
@@ -67,7 +63,7 @@ def test_closure_around_every_target(fix, project, with_theirs):
 def test_closure_around_the_usual_name_of_a_torch_function(with_theirs):
     def work():
         with_theirs(lambda: around(dist, "scatter", passing_through))
-        return worker.run("scatter_noncontiguous", "torch")
+        return worker.run("scatter-noncontiguous", "torch")
 
     assert on_ranks(work) == [None, [1, 0, 2, 0, 3, 0]]
 
@@ -144,7 +140,7 @@ def test_pipeline_order_beside(patch, lengths, with_theirs):
 def test_own_cure_of_the_order_is_not_reported_as_ours(with_theirs):
     def work():
         logged = with_theirs(lambda: around(*BATCH, SWAP_SENDS))
-        return worker.run("pipeline_order", "megatron-core"), logged
+        return worker.run("pipeline-order", "megatron-core"), logged
 
     is_faulty = has_fault("pipeline-order")
     (_, first), (losses, second) = on_ranks(work)
@@ -232,7 +228,7 @@ def test_own_cure_of_reduce(with_theirs):
 
     def work():
         with_theirs(lambda: around(tensor_parallel.mappings, "_reduce", contiguous))
-        return worker.run("reduce_noncontiguous", "megatron-core")
+        return worker.run("reduce-noncontiguous", "megatron-core")
 
     assert on_ranks(work) == [[[11, 55], [22, 66], [33, 77], [44, 88]]] * 2
 

@@ -37,11 +37,13 @@ def test_fix_holds_in_a_full_compiled_graph_and_logs_once():
             lambda x: reduce(x.t(), *group), fullgraph=True, backend="aot_eager"
         )
         values = torch.tensor([[1, 2], [3, 4]]) * 10 ** dist.get_rank()
-        return function(values).tolist(), function(values).tolist(), len(logged)
+        results = function(values).tolist(), function(values).tolist()
+        assert all(line.endswith(f"[rank {dist.get_rank()}]") for line in logged)
+        return *results, len(logged), mcore_fixes.status()["reduce-noncontiguous"]["hits"]
 
     right = [[11, 33], [22, 44]]
     is_faulty = has_fault("reduce-noncontiguous")
-    assert on_ranks(work) == [(right, right, int(is_faulty))] * 2
+    assert on_ranks(work) == [(right, right, is_faulty, is_faulty)] * 2
 
 
 def test_compiled_exchange_of_messages_gains_no_graph_break():

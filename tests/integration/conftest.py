@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from tools import check_patches
 from tools.environments import setup_of
 
 LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -16,7 +17,7 @@ def last_json(done):
 
 @pytest.fixture(scope="session")
 def affected():
-    """The release that has every Megatron fault."""
+    """A release that has many of the faults."""
     return setup_of("megatron-core", "0.16.1")
 
 
@@ -24,3 +25,10 @@ def affected():
 def tree(affected, tmp_path):
     """A copy of that release, to change."""
     return shutil.copytree(affected.folders()[0], tmp_path / "site-packages")
+
+
+@pytest.fixture(scope="session")
+def patchable(affected):
+    """The ids of the fixes that a plain `patch apply` takes there."""
+    entries = check_patches.survey(affected.folders()[0])
+    return [entry.fix.id for entry in entries if entry.patch and not entry.fix.opt_in]

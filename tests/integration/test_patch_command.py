@@ -1,5 +1,6 @@
 """`mcore-fixes patch` on the real files of a release."""
 
+import json
 import os
 import py_compile
 import signal
@@ -9,9 +10,9 @@ import tempfile
 
 import pytest
 
-from mcore_fixes import export, patching, stack
+from mcore_fixes.bundle import export, patching, stack
 from mcore_fixes.cli import main
-from mcore_fixes.fixes import FIXES
+from mcore_fixes.engine import states
 from tools import check_patches
 from tools.environments import setup_of
 
@@ -39,21 +40,43 @@ def patch(tree, capsys):
     return run
 
 
-def test_apply_twice_and_revert(tree, patch):
-    clean = snapshot(tree)
-    assert patch("apply", "--dry-run").count("would apply") == 11
+def in_state(patch, state):
+    return [r["id"] for r in json.loads(patch("list", "--json"))["results"] if r["state"] == state]
+
+
+def test_apply_twice_and_revert(tree, patch, patchable):
+    clean, count = snapshot(tree), len(patchable)
+    assert patch("apply", "--dry-run").count("would apply") == count
     assert snapshot(tree) == clean
     patch("apply", "pipeline-order")
-    assert patch("list").count("not applied") == 10
+    assert in_state(patch, "applied") == ["pipeline-order"]
     assert patch("apply").count("already applied") == 1
     patched = snapshot(tree)
     assert patched != clean and patched.keys() == clean.keys()
-    assert patch("apply").count("already applied") == 11
+    assert patch("apply").count("already applied") == count
     assert snapshot(tree) == patched
     patch("revert", "pipeline-dtype")
-    assert patch("revert").count("reverted") == 10
+    assert patch("revert").count("reverted") == count - 1
     patch("revert")
     assert snapshot(tree) == clean
+
+
+def test_skip_also_gets_past_a_conflict(tree, patch, patchable):
+    conflict(tree)
+    skipped = ["fake-backend-options", "expert-grad-group"]
+    patch("apply", "--skip", skipped[0], "--skip", skipped[1])
+    assert in_state(patch, "applied") == [each for each in patchable if each not in skipped]
+    assert in_state(patch, "conflict") == skipped[:1]
+
+
+def test_opt_in_patch_is_taken_only_when_named(patch, monkeypatch):
+    monkeypatch.setattr(states.fixes["label-smoothing"], "opt_in", True)
+    assert "opt-in: name it" in patch("apply")
+    assert "label-smoothing" in in_state(patch, "not applied")
+    patch("apply", "label-smoothing")
+    assert "label-smoothing" in in_state(patch, "applied")
+    patch("revert")
+    assert in_state(patch, "applied") == []
 
 
 def conflict(tree):
@@ -209,13 +232,13 @@ def test_missing_git_is_named(patch, monkeypatch):
     assert "git applies the patches, and is not on the PATH" in patch("apply", code=1)
 
 
-def test_closed_pipe_is_no_failure(tree, patch):
+def test_closed_pipe_is_no_failure(tree, patch, patchable):
     reader, writer = os.pipe()
     os.close(reader)
     arguments = "-m", "mcore_fixes", "patch", "apply", "--target", tree
     process = command(*arguments, stdout=writer, stderr=subprocess.PIPE)
     assert (process.communicate()[1], process.returncode) == ("", 0)
-    assert "not applied" not in patch("list")
+    assert in_state(patch, "applied") == patchable
 
 
 @pytest.mark.parametrize("action", ["apply", "revert"])
@@ -256,33 +279,51 @@ def test_fixes_that_cannot_be_patched_here(patch, tmp_path, capsys):
     assert "site-packages folder" in capsys.readouterr().err
 
 
-def test_installed_packages_are_patched_without_importing_torch(affected, tree):
+def test_installed_packages_are_patched_without_importing_torch(affected, tree, patchable):
     (tree / "torch.py").write_text("raise SystemExit('imported torch')")
-    for action, word in ("apply", " applied"), ("list", " applied"), ("revert", "reverted"):
+    for action, word in ("apply", "  applied"), ("list", "  applied"), ("revert", "reverted"):
         done = affected.run("-m", "mcore_fixes", "patch", action, ahead=[tree])
-        assert (done.returncode, done.stdout.count(word)) == (0, 11), done.stderr
+        assert (done.returncode, done.stdout.count(word)) == (0, len(patchable)), done.stderr
 
 
 @pytest.mark.parametrize("release", [("megatron-core", "0.16.1"), ("nemo-toolkit", "1.15.0")])
 def test_git_am_takes_each_export(release, tmp_path):
     checkout, output = tmp_path / "checkout", tmp_path / "output"
     source = setup_of(*release).folders()[0]
-    entries = check_patches.survey(source)
-    for name in {name for entry in entries for name in entry.patch.files}:
+    entries = [entry for entry in check_patches.survey(source) if entry.patch]
+    package = entries[0].tree.folder.relative_to(source)
+    names = {name for entry in entries for name in entry.patch.files}
+    for name in {*names, package / "__init__.py", package / "package_info.py"}:
         (checkout / name).parent.mkdir(parents=True, exist_ok=True)
         (checkout / name).write_bytes((source / name).read_bytes())
     git(checkout, "init")
     git(checkout, "add", ".")
     git(checkout, "commit", "-m", "release")
     for fix in (entry.fix for entry in entries):
-        assert (
-            main(["patch", "export", fix.id, "--output", str(output), "--release", release[1]]) == 0
-        )
+        arguments = ["patch", "export", fix.id, "--output", str(output)]
+        assert main([*arguments, "--target", str(checkout)]) == 0
         git(checkout, "am", "--whitespace=error", output / f"{fix.id}.patch")
         [test] = checkout.glob(f"tests/**/test_{fix.module_name}.py")
         assert test.read_text() == export.test_of(fix).read_text()
         assert fix.example in (output / f"{fix.id}.md").read_text()
     assert "Fix-Id" not in git(checkout, "log")
+
+
+def test_export_picks_the_variant_that_fits_whatever_the_checkout_says(tree, tmp_path, patch):
+    info = tree / "megatron/core/package_info.py"
+    info.write_text(info.read_text().replace("MINOR = 16", "MINOR = 22"))
+    output = "--output", str(tmp_path / "output")
+    patch("export", "gathered-logits-loss", *output)
+    git(tree, "apply", tmp_path / "output/gathered-logits-loss.patch")
+    conflict(tree)
+    assert "No patch of" in patch("export", "fake-backend-options", *output, code=1)
+
+
+def test_export_for_a_release_applies_to_it_and_names_the_upstream_commit(tree, tmp_path):
+    arguments = ["reduce-noncontiguous", "--release", "0.16", "--output", str(tmp_path)]
+    assert main(["patch", "export", *arguments]) == 0
+    git(tree, "apply", tmp_path / "reduce-noncontiguous.patch")
+    assert "Backport-Of: 60f338a9cd" in (tmp_path / "reduce-noncontiguous.patch").read_text()
 
 
 def test_export_overwrites_nothing(tmp_path, capsys):
@@ -294,5 +335,7 @@ def test_export_overwrites_nothing(tmp_path, capsys):
 
 
 def test_exported_tests_are_formatted_as_megatron_lm_formats():
-    tests = [export.test_of(fix) for fix in FIXES if "megatron-core" in fix.affected]
+    tests = [
+        export.test_of(fix) for fix in states.fixes.values() if "megatron-core" in fix.affected
+    ]
     assert subprocess.run([sys.executable, "-m", "black", "--check", *tests]).returncode == 0

@@ -1,75 +1,70 @@
-"""A representative part of what `tools.matrix` and `tools.check_patches` do in full."""
+"""Real releases. CI sees each fix on one of them; `--all` adds the rest of the tables."""
 
 import pytest
 
-from mcore_fixes.fixes import FIXES
-from tools import check_patches, matrix
-from tools.environments import TORCH_1_13, Setup, setup_of
+from mcore_fixes.engine import states
+from mcore_fixes.releases import TESTED
+from tools import check_patches, matrix, selection
+from tools.environments import BASES, CI_TORCHES, Setup, is_affected, setup_for, setup_of
+
+FOR_CI = selection.for_ci()
+EVERY = list(selection.batches(TESTED, states.fixes.values()))
+
+
+def cases(in_ci, others):
+    beyond = [pytest.param(each, marks=pytest.mark.beyond_ci) for each in others]
+    return pytest.mark.parametrize("batch", [*in_ci, *beyond], ids=str)
+
+
+def is_verified_in_ci(batch):
+    is_chosen = "ci" in batch.release.marks or any(str(batch) == str(each) for each in FOR_CI)
+    return is_chosen and batch.torch in CI_TORCHES
+
+
+@cases(filter(is_verified_in_ci, EVERY), [each for each in EVERY if not is_verified_in_ci(each)])
+def test_verify_agrees_with_the_declared_ranges(batch):
+    assert matrix.verdicts(batch)[1] == []
+
+
+def the_rest():
+    in_ci = {(str(batch), fix) for batch in FOR_CI for fix in batch.fixes}
+    for batch in EVERY:
+        fixes = [f for f in batch.fixes if is_affected(f, batch.release)]
+        fixes = [f for f in fixes if (str(batch), f) not in in_ci]
+        if fixes and "old" not in batch.release.marks:
+            yield selection.Batch(batch.release, fixes)
+
+
+@cases(FOR_CI, the_rest())
+def test_each_test_fails_without_its_fix_and_passes_with_it(batch):
+    assert list(check_patches.testing_problems(batch)) == []
+
+
+@pytest.mark.parametrize("release", [each for each in TESTED if "patch" in each.marks], ids=str)
+def test_patches_apply_and_revert(release):
+    assert list(check_patches.applying_problems(setup_for(release).folders()[0])) == []
+
+
+def pytest_in(setup, *arguments):
+    done = setup.run("-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *arguments)
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.parametrize(
-    "project, version",
+    "version, only",
     [
-        ("megatron-core", "0.16.1"),
-        ("megatron-core", "0.21.0"),
-        ("nemo-toolkit", "1.15.0"),
-        ("torch", "2.8.0"),
-        ("torch", "2.16.0"),
+        ("0.16.1", ""),
+        ("0.9.0", "test_odd_input"),
+        ("0.21.0", "test_odd_input or test_ranks or order"),
+        *(pytest.param(v, "", marks=pytest.mark.beyond_ci) for v in ("0.9.0", "0.12.3", "0.21.0")),
     ],
 )
-def test_release_is_as_the_table_says(project, version):
-    row, problems = matrix.measure(project, version)
-    assert problems == []
-    assert row in matrix.table(project)
-
-
-def test_oldest_release_is_cured():
-    done = setup_of("megatron-core", "0.8.0").run("-m", "mcore_fixes", "verify")
-    assert done.returncode == 0, done.stdout
-    assert done.stdout.endswith("9 cured, 1 not affected\n")
-
-
-@pytest.mark.parametrize("project, version", check_patches.PATCHED)
-def test_patches_apply_and_revert(project, version):
-    assert list(check_patches.applying_problems(setup_of(project, version).folders()[0])) == []
-
-
-def oldest_and_newest():
-    """Each fix on the first and the last release that it has a patch for."""
-    fixes_by_release = {}
-    for fix in FIXES:
-        for project, releases in fix.affected.items():
-            found = [r for r in check_patches.PATCHED if r[0] == project and releases.include(r[1])]
-            # Megatron-FSDP's own distribution has the same file, so one release of it will do.
-            ends = found[:1] if project == "megatron-fsdp" else found[:1] + found[1:][-1:]
-            for release in ends:
-                fixes_by_release.setdefault(release, []).append(fix)
-    return fixes_by_release
-
-
-@pytest.mark.parametrize("release", oldest_and_newest(), ids="==".join)
-def test_patches_cure_what_their_tests_show(release):
-    fixes = oldest_and_newest()[release]
-    assert list(check_patches.testing_problems(setup_of(*release), fixes)) == []
-
-
-def test_torch_tests_fail_without_the_plugin():
-    fixes = matrix.fixes_of("torch")
-    outcomes = check_patches.run_tests(setup_of("torch", "2.8.0"), fixes, MCORE_FIXES_DISABLE="all")
-    for outcome in outcomes.values():
-        assert any("test_any_layout_on_either_side" in text for text in outcome["failures"])
-
-
-@pytest.mark.parametrize("version", ["0.9.0", "0.16.1", "0.21.0"])
-def test_plugin_beside_other_code(version):
-    arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "tests/in_release"
-    done = setup_of("megatron-core", version).run(*arguments)
-    assert done.returncode == 0, done.stdout
+def test_plugin_beside_other_code(version, only):
+    pytest_in(setup_of("megatron-core", version), "tests/in_release", "-k", only)
 
 
 def test_engine_on_the_oldest_python_and_wrapt():
-    done = Setup(TORCH_1_13).run("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/plugin")
-    assert done.returncode == 0, done.stdout
+    pytest_in(Setup(BASES["1.13.1"]), "tests/plugin")
 
 
 def test_gpu_run_fails_without_gpus(affected):

@@ -38,16 +38,25 @@ def test_release_that_does_not_import(affected, tree):
     assert "triton_is_missing" in rows[0]["note"]
 
 
-def test_status_and_verify_on_a_patched_tree(affected, tree):
+def test_opt_in_fix_is_proved_and_called_off(affected):
+    code = (
+        "import sys; from mcore_fixes.engine import states; from mcore_fixes.cli import main\n"
+        "states.fixes['label-smoothing'].opt_in = True; states.observing['label-smoothing'] = ''\n"
+        "sys.exit(main(['verify', 'label-smoothing']))"
+    )
+    done = affected.run("-c", code)
+    assert done.returncode == 0 and "1 cured" in done.stdout and "opt-in, and off" in done.stdout
+
+
+def test_status_and_verify_on_a_patched_tree(affected, tree, patchable):
     assert main(["patch", "apply", "--target", str(tree)]) == 0
-    code, rows = verify(affected, ahead=[tree])
-    verdicts = [row["verdict"] for row in rows if row["project"] == "megatron-core"]
-    assert (code, verdicts) == (0, ["not affected"] * 11)
+    code, rows = verify(affected, *patchable, ahead=[tree])
+    assert (code, {row["verdict"] for row in rows}) == (0, {"not affected"})
 
     done = affected.run("-m", "mcore_fixes", "status", "--json", ahead=[tree])
     fixes = json.loads(done.stdout)["fixes"]
     assert done.returncode == 0
-    assert sum("the source has its patch" in found["reason"] for found in fixes.values()) == 11
+    assert [i for i, found in fixes.items() if "has its patch" in found["reason"]] == patchable
     assert fixes["reduce-noncontiguous"]["state"] == "not needed"
 
 

@@ -5,39 +5,41 @@ import re
 
 import pytest
 
-from mcore_fixes import bundle, export, projects
-from mcore_fixes.fixes import FIXES
-from tools import catalogue, environments, matrix
+from mcore_fixes import bundle
+from mcore_fixes.bundle import export
+from mcore_fixes.engine import states
+from mcore_fixes.releases import TESTED
+from tools import docs, environments, results, selection
 
 ROOT = environments.ROOT
-each_fix = pytest.mark.parametrize("fix", FIXES, ids=lambda fix: fix.id)
+each_fix = pytest.mark.parametrize("fix", states.fixes.values(), ids=lambda fix: fix.id)
 
 
-def test_catalogue_is_up_to_date():
-    page = catalogue.PAGE.read_text()
-    assert re.findall(r"^## (.*)", page, re.MULTILINE) == [fix.id for fix in FIXES]
-    assert page == catalogue.updated(page), "run python -m tools.catalogue"
+def test_generated_parts_are_up_to_date():
+    for path, text in docs.pages().items():
+        assert path.read_text() == text, "run ./dev docs"
 
 
 @each_fix
 def test_fix_has_all_its_parts(fix):
-    assert (ROOT / "mcore_fixes/verify/reproducers" / f"{fix.module_name}.py").is_file()
+    for folder in ("fixes", "verify/reproducers"):
+        assert (ROOT / "mcore_fixes" / folder / fix.area / f"{fix.module_name}.py").is_file()
     assert "mcore_fixes" not in export.test_of(fix).read_text()
-    assert f"`{fix.id}`" in (ROOT / "README.md").read_text()
+    entry = (ROOT / "docs" / docs.page_of(fix.area)).read_text().partition(docs.facts(fix))[2]
+    assert entry.partition("\n## ")[0].strip(), "write its paragraph in the catalogue"
 
 
 @each_fix
 def test_patches_cover_the_affected_releases(fix):
-    covered = {"megatron-core": (0, 14), "megatron-fsdp": (0, 1)}
-    for project, releases in fix.affected.items():
-        minors = [
-            "{}.{}".format(*projects.minor(version))
-            for name, version in environments.ALL
-            if name == project and releases.include(version)
-        ]
-        expected = [m for m in minors if projects.minor(m) >= covered.get(project, (99, 0))]
-        expected = ["1.15"] if project == "nemo-toolkit" else expected
+    for project in fix.affected:
+        expected = [bundle.release_of(r.version) for r in environments.with_patch(fix, project)]
         assert bundle.releases_with_patch(fix, project) == expected
+
+
+def test_ci_runs_every_fix_on_three_torches():
+    batches = selection.for_ci()
+    assert sorted(fix.id for batch in batches for fix in batch.fixes) == sorted(states.fixes)
+    assert len({batch.setup.base for batch in batches}) <= 3
 
 
 @each_fix
@@ -45,23 +47,28 @@ def test_patch_headers(fix):
     for patch in (p for name in fix.affected for p in bundle.series(name) if p.fix_id == fix.id):
         assert patch.header("Bug") == (fix.bug or "none reported")
         assert patch.header("Upstream-Status") == fix.upstream
+        assert patch.header("Backport-Of") == fix.upstream_commit
         assert email.message_from_string(patch.text)["From"].startswith("mcore-fixes <")
         assert "Signed-off-by" not in patch.text
+        # check_ranks compares the modules that hold targets, so it has to find each patch there.
+        modules = {name[: -len(".py")].replace("/", ".") for name in patch.files}
+        assert modules & {place.module for target in fix.targets for place in target.places}
 
 
-@pytest.mark.parametrize("project", projects.PROJECTS)
-def test_table_has_every_release_and_agrees_with_the_declarations(project):
-    rows = [[cell.strip() for cell in row.split("|")[1:-1]] for row in matrix.table(project)]
-    assert [row[0] for row in rows] == environments.RELEASES[project].split()
-    tested = projects.PROJECTS[project]
-    spanned = projects.minor(rows[0][0]), projects.minor(rows[-1][0])
-    assert spanned == (projects.minor(tested.oldest), projects.minor(tested.newest))
-    for version, _, *verdicts, _ in rows:
-        declared = [fix.affected[project].include(version) for fix in matrix.fixes_of(project)]
-        assert [verdict == "cured" for verdict in verdicts] == declared
+@each_fix
+def test_results_have_every_release_and_agree_with_the_declaration(fix):
+    cells = results.read()[fix.id]
+    for release in (each for each in TESTED if each.project in fix.affected):
+        is_affected = environments.is_affected(fix, release)
+        assert (cells[str(release)]["verdict"] == "cured") == is_affected, str(release)
+        assert cells[str(release)].get("patch_proved") is not False, str(release)
 
 
 def test_links_between_pages():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{page.name} links to {name}#{anchor}"

@@ -1,5 +1,7 @@
 import pytest
 
+from mcore_fixes.fix import Releases
+
 MATHS = """
     def double(x, *, loud=False):
         "Twice x."
@@ -15,15 +17,17 @@ MATHS = """
 """
 # Three fixes for the toy project, installed on import as the real ones are.
 PLUGIN = """
-    from mcore_fixes import hooks, projects, status
+    from mcore_fixes.engine import hooks
+    from mcore_fixes import projects, releases, status
     from mcore_fixes.fix import Fix, Releases, Target
-    from mcore_fixes.gate import acts
+    from mcore_fixes.engine.gate import acts
 
-    projects.PROJECTS["toy"] = projects.Project("toy", "1.0", "1.5")
+    projects.PROJECTS["toy"] = projects.Project("toy")
+    releases.TESTED += [releases.Release("toy", version) for version in ("1.0.0", "1.5.0")]
 
     def add_one(original):
         def wrapper(*args, **kwargs):
-            return original(*args, **kwargs) + acts("add-one", "added one")
+            return original(*args, **kwargs) + acts("add-one", "one short; added one")
         return wrapper
 
     def flip(original):
@@ -129,7 +133,7 @@ def test_replacement_is_a_plain_function_like_the_original(toy):
 def test_logs_one_line_when_it_first_acts(toy):
     assert toy.run("import plugin, toy.maths") == ""
     log = toy.run("import plugin, toy.maths; toy.maths.double(1); toy.maths.double(2)")
-    assert log == "mcore-fixes: add-one: added one\n"
+    assert log == "mcore-fixes: add-one: one short; added one\n"
 
 
 @pytest.mark.parametrize(
@@ -260,6 +264,25 @@ def test_nothing_to_wrap_in_an_unaffected_release(toy):
     toy.write("toy/maths.py", MATHS.replace("def double", "def twice"))
     code = "import plugin, toy.maths; assert plugin.state() == 'not needed'"
     assert toy.run(code, MCORE_FIXES_STRICT="1") == ""
+
+
+@pytest.mark.parametrize(
+    "version, included", [("1.2.0", False), ("1.2.1", True), ("1.3.9", True), ("1.4.1", False)]
+)
+def test_range_can_name_a_patch_release(version, included):
+    assert Releases("1.2.1", "1.4.0").include(version) == included
+    assert Releases("1.2.1").start_after(version) == (version == "1.2.0")
+
+
+def test_version_file_is_read_once(toy):
+    toy.run("""
+        import sys
+        opened = []
+        sys.addaudithook(lambda event, args: event == "open" and opened.append(args[0]))
+        import plugin, toy.maths
+        plugin.status()
+        assert sum(str(path).endswith("toy/package_info.py") for path in opened) == 1
+    """)
 
 
 def test_older_release_is_left_alone(toy):

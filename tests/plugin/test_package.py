@@ -6,19 +6,22 @@ from pathlib import Path
 import pytest
 import wrapt
 
-from mcore_fixes.fixes import FIXES
-from mcore_fixes.ranks import differences
+from mcore_fixes.engine import states
+from mcore_fixes.engine.ranks import differences
 
 
 def test_import_loads_no_framework_and_none_of_the_tools(sandbox):
     for name in ("torch", "numpy", "nemo", "megatron/core", "megatron_fsdp"):
         sandbox.write(f"{name}/__init__.py", "raise SystemExit('imported')")
-    sandbox.run("""
+    sandbox.run(
+        """
         import sys, mcore_fixes
         tools = [name for name in sys.modules if name.endswith((".verify", ".cli", ".bundle"))]
         assert not tools, tools
         assert {found["state"] for found in mcore_fixes.status().values()} == {"waiting"}
-    """)
+    """,
+        MCORE_FIXES_ENABLE="all",
+    )
 
 
 def test_autoload_finds_a_wrapt_that_is_not_on_the_path_yet(sandbox):
@@ -48,7 +51,7 @@ def test_unknown_id_on_the_command_line(sandbox, command):
 
 
 def status_of(sandbox, fix_id):
-    others = ",".join(fix.id for fix in FIXES if fix.id != fix_id)
+    others = ",".join(states.fixes.keys() - {fix_id})
     done = sandbox.python("-m", "mcore_fixes", "status", "--json", MCORE_FIXES_DISABLE=others)
     report = json.loads(done.stdout)
     return done.returncode, report, report["fixes"][fix_id]
@@ -82,7 +85,8 @@ def test_status_calls_a_newer_release_untested(sandbox):
 
 def test_status_of_a_project_that_is_not_installed(sandbox):
     code, _, found = status_of(sandbox, "nemo-stage-dtype")
-    assert (code, found) == (0, {"state": "not needed", "reason": "nemo-toolkit is not installed"})
+    assert code == 0
+    assert found == {"state": "not needed", "reason": "nemo-toolkit is not installed", "hits": 0}
 
 
 def test_verify_says_what_to_install(sandbox):
@@ -124,7 +128,7 @@ def test_stub_in_place_of_a_project(sandbox, name, stub, when):
         {put}
         assert {{found["state"] for found in mcore_fixes.status().values()}} == {{"waiting"}}
     """
-    assert sandbox.run(code, MCORE_FIXES_STRICT="1") == ""
+    assert sandbox.run(code, MCORE_FIXES_STRICT="1", MCORE_FIXES_ENABLE="all") == ""
 
 
 @pytest.mark.parametrize("strict", ["", "1"])

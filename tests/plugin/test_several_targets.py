@@ -3,12 +3,14 @@
 import pytest
 
 PLUGIN = """
-    from mcore_fixes import hooks, projects, status
+    from mcore_fixes.engine import hooks
+    from mcore_fixes import projects, releases, status
     from mcore_fixes.fix import CannotWrap, Fix, NotNeeded, Releases, Target
-    from mcore_fixes.gate import acts, inspection
+    from mcore_fixes.engine.gate import acts, inspection
 
     for name in ("toy", "twin"):
-        projects.PROJECTS[name] = projects.Project(name, "1.0", "1.5")
+        projects.PROJECTS[name] = projects.Project(name)
+        releases.TESTED.append(releases.Release(name, "1.2.0"))
 
     @inspection("both")
     def is_wrong(value):

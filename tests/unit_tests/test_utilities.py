@@ -1,11 +1,21 @@
 """Our own `Utils`, at the path where Megatron-LM's tests look for it. Works on gloo too."""
 
 import itertools
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 _worlds = itertools.count()
+_new_group, _groups = dist.new_group, {}
+
+
+def _shared_group(ranks=None, timeout=None, backend=None, **options):
+    """Megatron makes dozens of groups for each test. One for each set of ranks will do."""
+    key = dist.group.WORLD, tuple(ranks or ()), backend
+    if key not in _groups:
+        _groups[key] = _new_group(ranks, timeout=timeout, backend=backend, **options)
+    return _groups[key]
 
 
 class Utils:
@@ -36,7 +46,8 @@ class Utils:
 
         parallel_state.destroy_model_parallel()
         cls.initialize_distributed()
-        parallel_state.initialize_model_parallel(*sizes, **options)
+        with mock.patch.object(dist, "new_group", _shared_group):
+            parallel_state.initialize_model_parallel(*sizes, **options)
 
     @staticmethod
     def destroy_model_parallel():
@@ -45,7 +56,3 @@ class Utils:
         parallel_state.destroy_model_parallel()
         if dist.is_initialized():
             dist.barrier()
-            # Megatron only forgets its groups, and each gloo group keeps a thread polling.
-            for group in list(dist.distributed_c10d._world.pg_map):
-                if group is not dist.group.WORLD:
-                    dist.destroy_process_group(group)

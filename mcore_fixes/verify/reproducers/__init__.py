@@ -1,4 +1,4 @@
-"""One short reproducer for each fix, named like the fix's module.
+"""One short reproducer for each fix, in the same folder and file as the fix's module.
 
 A reproducer has `RANKS`, `RIGHT` and `run()`, which is called on every rank and returns what
 that rank saw, or None if it has nothing to say. `BACKEND = "fake"` asks for no real process

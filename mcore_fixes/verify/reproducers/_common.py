@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 
 from ... import projects
-from ...fixes._shared import UNEVEN_DTENSOR
+from ...fixes.fsdp._packages import UNEVEN_DTENSOR
+
+DECIMALS = 3
 
 
 def on_device(values: Any) -> Any:
@@ -17,11 +19,11 @@ def on_device(values: Any) -> Any:
 
 
 def plain(tensor: Any) -> Any:
-    """A tensor's values to three decimals, whole ones as integers."""
+    """A tensor's values rounded, whole ones as integers."""
     values = tensor.tolist() if isinstance(tensor, torch.Tensor) else tensor
     if isinstance(values, list):
         return [plain(value) for value in values]
-    rounded = round(float(values), 3)
+    rounded = round(float(values), DECIMALS)
     return int(rounded) if rounded.is_integer() else rounded
 
 

@@ -1,0 +1,75 @@
+"""The patch files: which there are, and which of them a release takes."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Sequence
+
+from .. import projects
+from ..fix import Fix
+
+_PACKAGE = Path(__file__).parents[1]
+# The wheel has `patches` and `tests/upstream` inside the package; a checkout has them beside it.
+DATA = _PACKAGE if (_PACKAGE / "patches").is_dir() else _PACKAGE.parent
+SUPERSEDED = "superseded"
+
+
+class PatchError(Exception):
+    """Something that the user has to put right. The message says what, and how."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    path: Path
+    text: str
+
+    def header(self, name: str) -> str | None:
+        found = re.search(rf"^{name}: (.*)$", self.text, re.MULTILINE)
+        return found and found[1]
+
+    @cached_property
+    def fix_id(self) -> str:
+        return self.header("Fix-Id") or ""
+
+    @cached_property
+    def releases(self) -> list[str]:
+        """The minor releases that it is for."""
+        return (self.header("Applies-To") or "").split()[1:]
+
+    @cached_property
+    def files(self) -> list[str]:
+        return re.findall(r"^diff --git a/(\S+) ", self.text, re.MULTILINE)
+
+    @property
+    def is_superseded(self) -> bool:
+        return self.path.parent.parent.name == SUPERSEDED
+
+
+def series(project: str) -> list[Patch]:
+    """All of a project's patches, in the order in which they apply."""
+    return _read(DATA / "patches" / project, "*.patch")
+
+
+def superseded(project: str) -> list[Patch]:
+    """Patches of our earlier releases, which an image may still hold."""
+    return _read(DATA / "patches" / project / SUPERSEDED, "*/*.patch")
+
+
+def _read(folder: Path, pattern: str) -> list[Patch]:
+    return [Patch(path, path.read_text(encoding="utf-8")) for path in sorted(folder.glob(pattern))]
+
+
+def release_of(version: str) -> str:
+    return "{}.{}".format(*projects.minor(version))
+
+
+def patch_for(fix: Fix, patches: Sequence[Patch], release: str) -> Patch | None:
+    return next((p for p in patches if p.fix_id == fix.id and release in p.releases), None)
+
+
+def releases_with_patch(fix: Fix, project: str) -> list[str]:
+    found = [r for patch in series(project) if patch.fix_id == fix.id for r in patch.releases]
+    return sorted(found, key=projects.minor)

@@ -1,0 +1,193 @@
+"""Applying and reverting patches in a source tree: all of them, or none."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Iterator, NamedTuple, Sequence
+
+from .. import bundle, projects
+from ..fix import Fix
+from . import Patch, PatchError, replacing, stack
+
+APPLIED = "applied"
+OUTDATED = "outdated"  # as one of our earlier releases applied it
+NOT_APPLIED = "not applied"
+CONFLICT = "conflict"
+NOT_NEEDED = "not needed"
+NO_PATCH = "no patch"
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A project's source, as it is when first looked at."""
+
+    project: str
+    root: Path  # the folder that holds the top package, to which a patch's paths are relative
+    version: str
+
+    @property
+    def folder(self) -> Path:
+        return self.root.joinpath(*projects.PROJECTS[self.project].package.split("."))
+
+    @property
+    def releases(self) -> list[str]:
+        """A checkout of main has the next release's number long before it has that one's fixes."""
+        major, minor = projects.minor(self.version)
+        return [f"{major}.{minor}", f"{major}.{max(minor - 1, 0)}"]
+
+    @cached_property
+    def patches(self) -> list[Patch]:
+        """Those that may be in it or may fit it, in the order of the series."""
+        every = [*bundle.superseded(self.project), *bundle.series(self.project)]
+        own = [patch for patch in every if self.releases[0] in patch.releases]
+        covered = {patch.fix_id for patch in own}
+        earlier = [p for p in every if self.releases[1] in p.releases and p.fix_id not in covered]
+        return sorted(own + earlier, key=lambda patch: patch.path.name[:4])
+
+    @cached_property
+    def files(self) -> stack.Files:
+        return read(self.root, self.patches)
+
+    @cached_property
+    def peeled(self) -> tuple[stack.Files, list[Patch]]:
+        return stack.peel(self.files, self.patches)
+
+
+class Entry(NamedTuple):
+    fix: Fix
+    tree: Tree
+    state: str
+    patch: Patch | None = None
+    detail: str = ""
+
+
+def read(root: Path, patches: Sequence[Patch]) -> stack.Files:
+    names = {name for patch in patches for name in patch.files if (root / name).is_file()}
+    return {name: (root / name).read_bytes() for name in names}
+
+
+def trees(target: Path | None) -> list[Tree]:
+    """The patchable projects in `target`, or else those that are installed."""
+    found = []
+    patchable = [project for project in projects.PROJECTS if bundle.series(project)]
+    for project in patchable:
+        parts = projects.PROJECTS[project].package.split(".")
+        folder = target.joinpath(*parts) if target else projects.folder(project)
+        if folder and Path(folder, "__init__.py").is_file():
+            version = projects.version_in(project, str(folder))
+            if version is None:
+                raise PatchError(f"{folder} has no package_info.py that states its release.")
+            found.append(Tree(project, Path(folder).absolute().parents[len(parts) - 1], version))
+    if not found:
+        where = f"in {target}" if target else "installed"
+        raise PatchError(
+            f"None of {', '.join(patchable)} is {where}. Give --target a source checkout or a "
+            "site-packages folder."
+        )
+    return found
+
+
+@contextmanager
+def opened(found: Sequence[Tree], to_change: bool) -> Iterator[None]:
+    """Keep other commands out of the trees, and first deal with one that was killed in them."""
+    with replacing.locked(tree.folder for tree in found):
+        for tree in found:
+            if to_change:
+                names = {name for patch in tree.patches for name in patch.files}
+                replacing.recover(tree.folder, (tree.root / name for name in names))
+            elif replacing.is_unfinished(tree.folder):
+                raise PatchError(
+                    f"a `patch apply` or `patch revert` was killed while it changed {tree.folder}. "
+                    "Run it again."
+                )
+        yield
+
+
+def survey(fixes: Sequence[Fix], found: Sequence[Tree]) -> list[Entry]:
+    require_git()
+    return [_entry(fix, tree) for tree in found for fix in fixes if tree.project in fix.affected]
+
+
+def require_git() -> None:
+    if not shutil.which("git"):
+        raise PatchError(
+            "git applies the patches, and is not on the PATH. Install it, or use the plugin "
+            "(import mcore_fixes), which needs no patch."
+        )
+
+
+def _entry(fix: Fix, tree: Tree) -> Entry:
+    clean, present = tree.peeled
+    is_affected = fix.affected[tree.project].include(tree.version)
+    current = [patch for patch in tree.patches if not patch.is_superseded]
+    patch = bundle.patch_for(fix, current, tree.releases[0 if is_affected else 1])
+    for found in (each for each in present if each.fix_id == fix.id):
+        if found.is_superseded:
+            detail = f"as mcore-fixes {found.path.parent.name} had it; `patch apply` renews it"
+            return Entry(fix, tree, OUTDATED, patch, detail)
+        return Entry(fix, tree, APPLIED, found)
+    try:
+        if patch:
+            stack.applied(stack.base_of(patch, clean, tree.patches), patch)
+            return Entry(fix, tree, NOT_APPLIED, patch)
+    except PatchError as error:
+        if is_affected:
+            return Entry(fix, tree, CONFLICT, patch, f"in {tree.root}, {error}")
+    if not is_affected:
+        releases = fix.affected[tree.project]
+        caveat = "; the fault may be there" if releases.start_after(tree.version) else ""
+        return Entry(fix, tree, NOT_NEEDED, detail=f"it is for {releases}{caveat}")
+    known = ", ".join(bundle.releases_with_patch(fix, tree.project))
+    info = projects.PROJECTS[tree.project].package.replace(".", "/") + "/package_info.py"
+    detail = f"{info} says {tree.version}, and there are patches for {known} only"
+    return Entry(fix, tree, NO_PATCH, detail=detail)
+
+
+def change(entries: Sequence[Entry], reverse: bool, dry_run: bool = False) -> list[Entry]:
+    """Apply or revert the entries that call for it, and return those."""
+    problems = [entry for entry in entries if entry.state in (CONFLICT, NO_PATCH)]
+    if problems:
+        raise PatchError(
+            "".join(f"{entry.fix.id}: {entry.detail}\n" for entry in problems)
+            + "Nothing was changed. To go on without these, name the others or --skip them. Or use "
+            "the plugin (import mcore_fixes), which needs no patch."
+        )
+    due = [e for e in entries if e.state in (OUTDATED, APPLIED if reverse else NOT_APPLIED)]
+    contents = {
+        tree.folder: _changed_files(tree, [entry for entry in due if entry.tree == tree], reverse)
+        for tree in dict.fromkeys(entry.tree for entry in due)
+    }
+    if not dry_run:
+        replacing.replace_all(contents)
+    return due
+
+
+def _changed_files(tree: Tree, due: Sequence[Entry], reverse: bool) -> dict[Path, bytes]:
+    clean, present = tree.peeled
+    wanted = [patch for patch in present if all(patch.fix_id != entry.fix.id for entry in due)]
+    wanted += [entry.patch for entry in due if entry.patch and not reverse]
+    try:
+        files = stack.build(clean, [p for p in tree.patches if p in wanted], tree.patches)
+    except PatchError as error:
+        raise PatchError(f"{error}.\nNothing was changed.") from None
+    changed = [name for name, content in files.items() if content != tree.files[name]]
+    for name in changed:
+        ids = {patch.fix_id for patch in (*present, *wanted) if name in patch.files}
+        _require_writable(tree.root / name, ", ".join(e.fix.id for e in due if e.fix.id in ids))
+    return {tree.root / name: files[name] for name in changed}
+
+
+def _require_writable(path: Path, fix_ids: str) -> None:
+    for each in (path, path.resolve().parent):
+        # By the mode too, since root may write where someone meant nothing to be written.
+        if not os.access(each, os.W_OK) or not each.stat().st_mode & stat.S_IWUSR:
+            raise PatchError(
+                f"{fix_ids}: cannot change {path}, because {each} is read-only.\n"
+                "Nothing was changed. Make it writable, or use the plugin (import mcore_fixes)."
+            )

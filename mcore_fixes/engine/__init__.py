@@ -1,0 +1,1 @@
+"""Hooks, states, hits, settings and the rank check. It knows no fix by name."""

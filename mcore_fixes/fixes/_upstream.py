@@ -1,0 +1,11 @@
+"""Upstream's addresses and module names that several areas need."""
+
+from __future__ import annotations
+
+MEGATRON_LM = "https://github.com/NVIDIA/Megatron-LM"
+LAYERS = "megatron.core.tensor_parallel.layers"
+
+
+def in_torch_distributed(call: str) -> tuple[str, str]:
+    """Both of a function's public names, since other code often wraps just one of them."""
+    return f"torch.distributed.distributed_c10d:{call}", f"torch.distributed:{call}"

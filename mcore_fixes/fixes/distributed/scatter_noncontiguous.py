@@ -1,0 +1,43 @@
+"""`torch.distributed.scatter` scrambles non-contiguous tensors, and writes outside a view.
+
+The backends copy memory as it lies, whatever the strides. We scatter from and into contiguous
+copies. Both sides need it: equal layouts on the two sides can be right by accident.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...fix import Fix, Function, Releases, Target
+from .._upstream import in_torch_distributed
+from ._views import TORCH_GATHER, futures, with_contiguous_buffers
+
+ID = "scatter-noncontiguous"
+
+
+def wrap(original: Function) -> Function:
+    return with_contiguous_buffers(original, ID, "scatter_list", writes_the_list=False)
+
+
+def wrap_get_future(original: Function) -> Function:
+    """Whoever waits for gloo's own future wakes before its callbacks have written the view."""
+
+    def get_future(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return futures[self] if futures and self in futures else original(self, *args, **kwargs)
+
+    return get_future
+
+
+FIX = Fix(
+    id=ID,
+    symptom="torch.distributed.scatter scrambles a view, or overwrites the memory next to it",
+    example="Scattering 1, 2, 3 into every second element of six zeros gives 1, 2, 3, 0, 0, 0. "
+    "It should give 1, 0, 2, 0, 3, 0.",
+    targets=[
+        Target(wrap, *in_torch_distributed("scatter(tensor, scatter_list)")),
+        Target(wrap_get_future, "torch.distributed.distributed_c10d:Work.get_future"),
+    ],
+    affected={"torch": Releases("1.13")},
+    bug=TORCH_GATHER,
+    upstream="pending",
+)

@@ -1,0 +1,51 @@
+"""Megatron-FSDP asserts under the fake process group, which blocks memory profiling.
+
+`validate_uneven_dtensor` checks shard boundaries with collectives. Fake ones return only the
+local values, so a right tensor looks wrong. We skip the check for a tensor sharded over a fake
+group, and for no other.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...engine.gate import acts, inspection
+from ...fix import Fix, Function, Releases, Target
+from .._backends import is_fake
+from .._upstream import MEGATRON_LM
+from ._packages import UNEVEN_DTENSOR
+
+ID = "fake-backend-validation"
+
+
+def wrap(original: Function) -> Function:
+    def validate_uneven_dtensor(dtensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_sharded_over_a_fake_group(dtensor) and acts(
+            ID, "a DTensor is sharded over a fake process group; skipped its validation"
+        ):
+            return None
+        return original(dtensor, *args, **kwargs)
+
+    return validate_uneven_dtensor
+
+
+@inspection(ID)
+def _is_sharded_over_a_fake_group(dtensor: Any) -> bool:
+    from torch.distributed import get_backend
+
+    # The check communicates only along the mesh dimensions that shard the tensor.
+    sharding = [i for i, placement in enumerate(dtensor.placements) if hasattr(placement, "dim")]
+    return any(is_fake(get_backend(dtensor.device_mesh.get_group(i))) for i in sharding)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="Megatron-FSDP fails with 'DTensor chunk metadata' assertions on the fake backend",
+    example="On a fake group of 4 with shards of 2, 2, 2 and 4 rows, rank 3 raises "
+    "AssertionError. Every rank should pass.",
+    targets=[Target(wrap, f"{m}:validate_uneven_dtensor(dtensor)") for m in UNEVEN_DTENSOR],
+    affected={"megatron-core": Releases("0.14"), "megatron-fsdp": Releases("0.1")},
+    bug=f"{MEGATRON_LM}/pull/3668",
+    upstream="pending; the skip in megatron-core 0.17 and megatron-fsdp 0.4 is incomplete",
+    every_rank=False,
+)

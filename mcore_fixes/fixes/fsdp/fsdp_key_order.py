@@ -1,0 +1,63 @@
+"""Megatron-FSDP writes checkpoints with wrong offsets if ranks order their keys differently.
+
+Each tensor's offset comes from a collective, made in the order of the rank's own dict, so the
+ranks may be talking about different tensors. We pass a sorted copy of the dict. The offsets are
+stored on the tensors, which the copy shares with the caller's dict.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...engine.gate import acts, inspection
+from ...fix import Fix, Function, Releases, Target
+from .._upstream import MEGATRON_LM
+from ._packages import UNEVEN_DTENSOR
+
+ID = "fsdp-key-order"
+
+
+def wrap(original: Function) -> Function:
+    def preprocess_state_dict(state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        ordered = _sorted(state_dict)
+        # One rank cannot know whether the others' order differs, so there is nothing to count.
+        if ordered is None or not acts(ID, None):
+            return original(state_dict, *args, **kwargs)
+        result = original(ordered, *args, **kwargs)
+        return state_dict if result is ordered else result
+
+    return preprocess_state_dict
+
+
+@inspection(ID)
+def _sorted(state_dict: Any) -> Any:
+    def name(key: Any) -> str:
+        # An optimizer's state mixes int and str keys. The repr of any other key, such as a
+        # parameter, may differ between ranks, so those keep their order.
+        return repr(key) if isinstance(key, (str, int)) else ""
+
+    def copy(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: copy(value[key]) for key in sorted(value, key=name)}
+
+    return copy(state_dict)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="Megatron-FSDP checkpoints get wrong shard offsets if ranks order keys differently",
+    example="Two ranks hold a, cut after 1 of 4 rows, and b, cut after 3, in opposite orders. "
+    "Rank 1's offsets for a and b are 3, 1. They should be 1, 3.",
+    targets=[
+        Target(
+            wrap, f"{module}:preprocess_state_dict_for_uneven_dtensor(state_dict)", innermost=True
+        )
+        for module in UNEVEN_DTENSOR
+    ],
+    affected={"megatron-core": Releases("0.14", "0.16"), "megatron-fsdp": Releases("0.1", "0.3")},
+    bug=f"{MEGATRON_LM}/pull/3510",
+    upstream="fixed in megatron-core 0.17 and megatron-fsdp 0.4",
+    observable=False,
+    upstream_commit="773c113919cf3f335b45f24ac1d7772ce79c9389",
+)

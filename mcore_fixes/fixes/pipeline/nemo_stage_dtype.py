@@ -1,0 +1,72 @@
+"""NeMo GPT pretraining hangs in the sanity check with pipeline parallelism and `bias=false`.
+
+Only NeMo's fused bias-dropout-add casts the fp32 residual down, so without it a stage outputs
+fp32 while the next one posts a 16-bit buffer. These releases send through apex or megatron-core
+0.1 and 0.2, where the sender is not told the dtype. We cast at the end of the stage. Casting in
+the unfused function instead would change PP=1 runs, which work.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from typing import Any
+
+from ...engine import layers
+from ...engine.gate import acts, inspection
+from ...fix import Fix, Function, NotNeeded, Releases, Target
+from ._messages import NEMO_HANG, overflow_note
+
+ID = "nemo-stage-dtype"
+MODULE = "nemo.collections.nlp.modules.common.megatron.transformer"
+
+
+def wrap(original: Function) -> Function:
+    nemo = sys.modules[MODULE]
+    stage = nemo.ParallelTransformer
+    for init, *_ in layers.namesakes(stage.__init__, "__init__", stage):
+        if "config" in inspect.signature(init).parameters:
+            raise NotNeeded("sends through a megatron-core that pipeline-dtype covers")
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        output = original(self, *args, **kwargs)
+        posted = _other_dtype_posted(self, output, nemo.parallel_state)
+        if posted is not None and acts(
+            ID,
+            f"a pipeline stage produced {output.dtype} for a receiver that posts {posted}; "
+            f"cast it to {posted}.{overflow_note(posted)}",
+        ):
+            return output.to(posted)
+        return output
+
+    return forward
+
+
+@inspection(ID)
+def _other_dtype_posted(transformer: Any, output: Any, parallel_state: Any) -> Any:
+    import torch
+
+    if not isinstance(output, torch.Tensor) or len(transformer.layers) == 0:
+        return None
+    # The layers' dtype and the one that is posted both come from `precision`.
+    posted = getattr(transformer.layers[0], "dtype", output.dtype)
+    if posted == output.dtype or not parallel_state.model_parallel_is_initialized():
+        return None
+    # `post_process` alone does not tell: a Perceiver's inner blocks lack it at PP=1, and an
+    # encoder's last stage has it although the decoder follows.
+    is_last = parallel_state.get_pipeline_model_parallel_world_size() == 1 or (
+        transformer.post_process and parallel_state.is_pipeline_last_stage(ignore_virtual=True)
+    )
+    return None if is_last else posted
+
+
+FIX = Fix(
+    id=ID,
+    symptom="NeMo GPT training hangs in the sanity check with pipeline parallelism and bias=false",
+    example="At PP=2 with precision=bf16, bias=false and no bias fusions, the first stage hands "
+    "on torch.float32. It should hand on torch.bfloat16, which the next stage posts.",
+    targets=[Target(wrap, f"{MODULE}:ParallelTransformer.forward(self)")],
+    affected={"nemo-toolkit": Releases("1.15", "1.20")},
+    bug=NEMO_HANG,
+    upstream="pending; from NeMo 1.21 the same fault is pipeline-dtype's to cure",
+)

@@ -1,0 +1,79 @@
+"""Tensor-parallel sums and gradients are silently not summed.
+
+`_reduce` all-reduces `input_.contiguous()` and returns `input_`. For a non-contiguous input
+that is a copy, so the sum is thrown away. We hand it a contiguous tensor to begin with.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from ...engine import layers
+from ...engine.gate import acts, inspection
+from ...fix import Fix, Function, NotNeeded, Releases, Target
+from .._tensors import needs_copy
+from .._upstream import MEGATRON_LM
+
+ID = "reduce-noncontiguous"
+
+
+def wrap(original: Function) -> Function:
+    if _returns_the_reduced_copy(original):
+        raise NotNeeded("already returns the contiguous copy that it reduced")
+
+    def _reduce(input_: Any, *args: Any, **kwargs: Any) -> Any:
+        if _loses_its_sum(input_, args[0] if args else kwargs.get("group")) and acts(
+            ID, "_reduce got a non-contiguous tensor; returned a reduced copy"
+        ):
+            input_ = input_.contiguous()
+        return original(input_, *args, **kwargs)
+
+    return _reduce
+
+
+@inspection(ID)
+def _loses_its_sum(tensor: Any, group: Any) -> bool:
+    if not needs_copy(tensor):
+        return False
+    if group is not None:
+        return bool(group.size() > 1)
+    from megatron.core import parallel_state
+
+    # As upstream asks it: a checkpoint converter sets the size, and makes no group.
+    return bool(parallel_state.get_tensor_model_parallel_world_size() > 1)
+
+
+class _SilentGroup:
+    def size(self) -> int:
+        return 2
+
+    def allreduce(self, *args: Any) -> Any:
+        return self  # as the handle too
+
+    def wait(self) -> None:
+        pass
+
+
+def _returns_the_reduced_copy(original: Function) -> bool:
+    """Probe with a group that sends nothing. The wrapper would be harmless, but cry wolf."""
+    if layers.is_upstreams(original):  # other people's code may use a real group instead
+        with suppress(Exception):
+            import torch
+
+            tensor = torch.zeros(2, 2, device="cpu").t()
+            return bool(original(tensor, group=_SilentGroup()).is_contiguous())
+    return False
+
+
+FIX = Fix(
+    id=ID,
+    symptom="A tensor-parallel all-reduce of a non-contiguous tensor returns it unreduced",
+    example="At TP=2, [[1,2,3,4],[5,6,7,8]].t() on rank 0 and ten times that on rank 1 come back "
+    "unchanged. Both ranks should get [[11,55],[22,66],[33,77],[44,88]].",
+    targets=[Target(wrap, "megatron.core.tensor_parallel.mappings:_reduce(input_)")],
+    affected={"megatron-core": Releases("0.8", "0.18")},
+    bug=f"{MEGATRON_LM}/pull/5338",
+    upstream="fixed in megatron-core 0.19",
+    upstream_commit="60f338a9cd328e71b272c42d6723ebeabb51fef3",
+)

@@ -1,0 +1,21 @@
+"""Sends float32 to a stage that posts bfloat16, as a bias-less model does under autocast."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._common import on_device, plain
+from .._pipeline import run_schedule
+
+RANKS = 2
+RIGHT = [1, 2, 3, 4]
+
+
+def run() -> Any:
+    def stage(received: Any) -> Any:
+        return on_device([[[1, 2, 3, 4]]]) if received is None else received
+
+    outputs = run_schedule([stage], shape=(1, 1, 4), dtype=torch.bfloat16)
+    return plain(outputs[0].flatten()) if outputs else None

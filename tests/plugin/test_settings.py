@@ -1,0 +1,64 @@
+"""Observing, opting in and counting."""
+
+import pytest
+
+from .test_engine import PLUGIN, toy  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("toy")
+TWICE = "import plugin, toy.maths; results = [toy.maths.double(2) for _ in range(2)]\n"
+
+
+def declare(sandbox, options):
+    sandbox.write("plugin.py", PLUGIN.replace('None, "pending"', f'None, "pending", {options}'))
+
+
+@pytest.mark.parametrize(
+    "opt_in, variables, state, result, hits",
+    [
+        (False, {}, "applied", 4, 2),
+        (False, {"OBSERVE": "add-one"}, "disabled", 3, 2),
+        (False, {"OBSERVE": "ALL"}, "disabled", 3, 2),
+        (False, {"OBSERVE": "static"}, "applied", 4, 2),
+        (False, {"OBSERVE": "all", "DISABLE": "add-one"}, "disabled", 3, 0),
+        (True, {}, "disabled", 3, 2),
+        (True, {"ENABLE": "static"}, "disabled", 3, 2),
+        (True, {"ENABLE": "Add_One"}, "applied", 4, 2),
+        (True, {"ENABLE": "all"}, "applied", 4, 2),
+        (True, {"ENABLE": "all", "OBSERVE": "add-one"}, "disabled", 3, 2),
+        (True, {"ENABLE": "all", "DISABLE": "add-one"}, "disabled", 3, 0),
+    ],
+)
+def test_what_a_fix_does(sandbox, opt_in, variables, state, result, hits):
+    declare(sandbox, f"opt_in={opt_in}")
+    observes = bool(hits) and state == "disabled"
+    code = (
+        f"{TWICE}found = plugin.status()['add-one']\n"
+        f"assert (found['state'], results, found['hits']) == {state, [result] * 2, hits}, found\n"
+        f"assert ('only observes' in found['reason']) == {observes}"
+    )
+    log = sandbox.run(code, **{f"MCORE_FIXES_{name}": value for name, value in variables.items()})
+    assert log.count("add-one: one short; ") == bool(hits)
+    assert ("only observing, or the fix would have added one" in log) == observes
+
+
+def test_fault_that_only_a_collective_could_detect(sandbox):
+    declare(sandbox, "observable=False")
+    code = f"{TWICE}assert results == [3, 3] and 'cannot be observed' in plugin.reason()"
+    assert sandbox.run(code, MCORE_FIXES_OBSERVE="all") == ""
+
+
+def test_observer_that_cannot_be_installed_says_so_and_stops_no_job(sandbox):
+    sandbox.write("toy/maths.py", "")
+    code = "import plugin, toy.maths; assert 'failed, and sees nothing' in plugin.reason()"
+    sandbox.run(code, MCORE_FIXES_OBSERVE="all", MCORE_FIXES_STRICT="1")
+
+
+@pytest.mark.parametrize("variable", ["MCORE_FIXES_OBSERVE", "MCORE_FIXES_ENABLE"])
+def test_unknown_id(sandbox, variable):
+    log = sandbox.run("import mcore_fixes", **{variable: "pipline-order"})
+    assert f"{variable}: there is no fix 'pipline-order'; the nearest is 'pipeline-order'" in log
+
+
+@pytest.mark.parametrize("variable", ["RANK", "SLURM_PROCID"])
+def test_log_line_names_the_rank(sandbox, variable):
+    assert sandbox.run(TWICE, **{variable: "4711"}).endswith("added one [rank 4711]\n")

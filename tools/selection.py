@@ -1,0 +1,83 @@
+"""Which fixes to run on which releases: as a command line names them, or as CI chooses."""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from typing import Iterable, Iterator, NamedTuple
+
+from mcore_fixes.engine import states
+from mcore_fixes.fix import Fix
+from mcore_fixes.releases import TESTED, Release
+
+from . import environments
+from .environments import CI_TORCHES, Setup, is_affected, setup_for, torch_for
+
+
+class Batch(NamedTuple):
+    """Fixes that can share one import of a release."""
+
+    release: Release
+    fixes: list[Fix]
+
+    @property
+    def setup(self) -> Setup:
+        return setup_for(self.release, self.fixes[0])
+
+    @property
+    def torch(self) -> str:
+        return torch_for(self.release, self.fixes[0])
+
+    def __str__(self) -> str:
+        other = "" if self.torch == self.release.torch else f",torch=={self.torch}"
+        return f"{self.release}{other}"
+
+
+def batches(releases: Iterable[Release], fixes: Iterable[Fix]) -> Iterator[Batch]:
+    fixes = list(fixes)
+    for release in releases:
+        by_setup: dict[Setup, list[Fix]] = {}
+        for fix in fixes:
+            if release.project in fix.affected:
+                by_setup.setdefault(setup_for(release, fix), []).append(fix)
+        yield from (Batch(release, each) for each in by_setup.values())
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    result.add_argument(
+        "chosen",
+        nargs="*",
+        type=lambda typed: (
+            environments.release(typed) if "==" in typed else environments.fix(typed)
+        ),
+        metavar="ID|PROJECT==VERSION",
+        help="default: every fix, and every release",
+    )
+    return result
+
+
+def named(chosen: list[Fix | Release]) -> Iterator[Batch]:
+    releases = [each for each in chosen if isinstance(each, Release)]
+    fixes = [each for each in chosen if isinstance(each, Fix)]
+    return batches(releases or TESTED, fixes or states.fixes.values())
+
+
+def for_ci() -> list[Batch]:
+    """Each fix on one release that has its fault and its patch, in few batches."""
+    left = list(states.fixes.values())
+    chosen: list[Batch] = []
+
+    def suits(fix: Fix, row: Release) -> bool:
+        with_patch = [r for project in fix.affected for r in environments.with_patch(fix, project)]
+        can_run = torch_for(row, fix) in CI_TORCHES and "old" not in row.marks
+        return can_run and is_affected(fix, row) and (row in with_patch or not with_patch)
+
+    while left:
+        counts = Counter(row for row in TESTED for fix in left if suits(fix, row))
+        best = max(counts, key=lambda row: ("ci" in row.marks, counts[row]))
+        chosen += batches([best], (fix for fix in left if suits(fix, best)))
+        left = [fix for fix in left if not suits(fix, best)]
+    return chosen
