@@ -20,13 +20,14 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Project:
     package: str
-    version_file: str = "package_info.py"
+    version_file: str | None = "package_info.py"  # None if it asks its own package metadata
 
 
 PROJECTS = {
     "megatron-core": Project("megatron.core"),
     "megatron-fsdp": Project("megatron_fsdp"),
     "nemo-toolkit": Project("nemo"),
+    "transformer-engine": Project("transformer_engine", None),
     "torch": Project("torch", "version.py"),
 }
 
@@ -87,20 +88,29 @@ def _spec_in(folders: list[str], name: str) -> ModuleSpec | None:
 
 def version_in(project: str, package_folder: str) -> str | None:
     """The version that the source states. Package metadata may describe another install."""
-    path = os.path.join(package_folder, PROJECTS[project].version_file)
-    if not os.path.isfile(path):
-        return None
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        stated = dict(re.findall(r"""^(\w+) = ['"]?([\w.+]*)['"]?$""", file.read(), re.MULTILINE))
-    if {"MAJOR", "MINOR", "PATCH"} <= stated.keys():
-        text = "{MAJOR}.{MINOR}.{PATCH}".format(**stated) + stated.get("PRE_RELEASE", "")
-    else:
-        text = stated.get("__version__", "")
+    file = PROJECTS[project].version_file
+    text = _stated_in(os.path.join(package_folder, file)) if file else _of_distribution(project)
     try:
         parsed(text)
     except ValueError:
         return None
     return str(text)
+
+
+def _stated_in(path: str) -> str:
+    if not os.path.isfile(path):
+        return ""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        stated = dict(re.findall(r"""^(\w+) = ['"]?([\w.+]*)['"]?$""", file.read(), re.MULTILINE))
+    if {"MAJOR", "MINOR", "PATCH"} <= stated.keys():
+        return "{MAJOR}.{MINOR}.{PATCH}".format(**stated) + str(stated.get("PRE_RELEASE", ""))
+    return str(stated.get("__version__", ""))
+
+
+def _of_distribution(project: str) -> str:
+    from importlib.metadata import distributions
+
+    return next((found.version for found in distributions(name=PROJECTS[project].package)), "")
 
 
 _version_read_once = functools.lru_cache(maxsize=None)(version_in)

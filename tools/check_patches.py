@@ -22,7 +22,7 @@ from mcore_fixes.engine import states
 from mcore_fixes.fix import Fix
 
 from . import docs, results, selection
-from .environments import Setup, is_affected
+from .environments import Setup, is_affected, setup_for
 from .selection import Batch
 
 # How a test shows a fault, as opposed to a test that could not run.
@@ -90,9 +90,9 @@ def testing_problems(batch: Batch) -> Iterator[str]:
         if not any(failure.startswith(FAULTS) for failure in outcome.get("failures", [])):
             yield f"{fix_id}: its test does not show the fault on the clean tree: {outcome}"
     ways = {"the plugin": run_tests(setup, fixes)}
-    if "patch" in batch.release.marks:
+    if "patch" in batch.subject.marks:
         with tempfile.TemporaryDirectory() as folder:
-            patched = [patched_copy(setup.folders()[0], Path(folder, "patched"))]
+            patched = [patched_copy(setup_for(batch.subject).folders()[0], Path(folder, "patched"))]
             ways["the patches"] = run_tests(setup, fixes, ahead=patched, **OFF)
             ways["both"] = run_tests(setup, fixes, ahead=patched)
     for fix in fixes:
@@ -111,9 +111,9 @@ def main() -> int:
     failed = False
     for release, fixes in selection.named(arguments.chosen):
         batch = Batch(release, [fix for fix in fixes if is_affected(fix, release)])
-        if "patch" not in release.marks or not batch.fixes:
+        if not batch.fixes or "patch" not in batch.subject.marks:
             continue
-        problems = list(applying_problems(batch.setup.folders()[0]))
+        problems = list(applying_problems(setup_for(batch.subject).folders()[0]))
         if not problems and not arguments.apply_only:
             problems = list(testing_problems(batch))
             for fix in batch.fixes:

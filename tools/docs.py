@@ -92,14 +92,28 @@ def compatibility() -> str:
     for project in dict.fromkeys(release.project for release in TESTED):
         releases = [release for release in TESTED if release.project == project]
         rows = [["*torch*", *(bundle.release_of(release.torch) for release in releases), ""]]
+        cores = [re.findall(r"megatron-core==(\d+\.\d+)", " ".join(r.beside)) for r in releases]
+        rows += [["*megatron-core*", *(core for [core] in cores), ""]] if all(cores) else []
         for fix in states.fixes.values():
             cells = [measured.get(fix.id, {}).get(str(release), {}) for release in releases]
-            if any(cells):
+            if any("verdict" in cell for cell in cells):
                 passed, skipped = (sum(c.get("tests", [0, 0])[i] for c in cells) for i in (0, 1))
                 rows.append([link(fix), *map(_cell, cells, releases), f"{passed} / {skipped}"])
         header = ["Fix", *(release.version for release in releases), "Tests"]
         sections.append(f"## {project}\n\n{table(header, rows)}")
     return "\n".join(sections)
+
+
+def nccl() -> str:
+    rows = []
+    for fix_id, cells in results.read().items():
+        for release, cell in ((r, c["nccl"]) for r, c in cells.items() if "nccl" in c):
+            tests = "failed" if cell.get("failures") else "{} / {}".format(*cell.get("tests", "--"))
+            on = "{gpus} x {gpu}, torch {torch}, NCCL {nccl}".format(**cell)
+            rows.append([link(states.fixes[fix_id]), release, cell["verdict"], tests, on])
+    if not rows:
+        return "**Nothing has run on a GPU or on NCCL.**\n"
+    return table(["Fix", "Release", "Verdict", "Tests", "On"], rows)
 
 
 def _cell(cell: dict[str, Any], release: Release) -> str:
@@ -109,13 +123,22 @@ def _cell(cell: dict[str, Any], release: Release) -> str:
     return CELLS[cell["verdict"]] + "P" * bool(cell.get("patch_proved")) + other_torch
 
 
+PARTS = {
+    "README.md": [overview],
+    "docs/fixes.md": [index],
+    "docs/compatibility.md": [compatibility, nccl],
+}
+
+
 def pages() -> dict[Path, str]:
     """What each page with a generated part should hold."""
     found = {}
-    parts = {"README.md": overview, "docs/fixes.md": index, "docs/compatibility.md": compatibility}
-    for name, make in parts.items():
-        before, marker, rest = (ROOT / name).read_text().partition(f"<!-- {make.__name__} -->\n")
-        found[ROOT / name] = f"{before}{marker}{make()}{rest[rest.index('<!-- end -->') :]}"
+    for name, parts in PARTS.items():
+        page = (ROOT / name).read_text()
+        for make in parts:
+            before, marker, rest = page.partition(f"<!-- {make.__name__} -->\n")
+            page = f"{before}{marker}{make()}{rest[rest.index('<!-- end -->') :]}"
+        found[ROOT / name] = page
     for area, fixes in areas().items():
         path = ROOT / "docs" / page_of(area)
         page = path.read_text() if path.exists() else f"# {title(area)}\n"

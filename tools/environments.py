@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
 from mcore_fixes import projects
+from mcore_fixes.bundle import export
 from mcore_fixes.engine import settings, states
 from mcore_fixes.fix import Fix
 from mcore_fixes.releases import TESTED, Release
@@ -80,6 +81,7 @@ _FOR_NEMO = (
     "hydra-core==1.3.2 omegaconf==2.3.0 huggingface-hub==0.20.3 sentencepiece ruamel.yaml wget "
     "scikit-learn python-dateutil"
 )
+_FOR_TE = "pydantic onnx onnxscript importlib-metadata"
 _SMALL = f"wrapt {_FOR_MEGATRON}"
 # By torch. Each of the first three, which are all that CI uses, has another wrapt too.
 BASES = {
@@ -91,9 +93,9 @@ BASES = {
     "2.8.0": Base(
         "3.12",
         f"torch==2.8.0 wrapt==1.17.3 {_FOR_MEGATRON} {_FOR_NEMO} pytorch-lightning==2.0.7 "
-        "torchmetrics==1.9.0 transformers==4.36.2",
+        f"torchmetrics==1.9.0 transformers==4.36.2 {_FOR_TE}",
     ),
-    "2.16.0": Base("3.12", f"torch==2.16.0 {_SMALL}"),
+    "2.16.0": Base("3.12", f"torch==2.16.0 {_SMALL} {_FOR_TE}"),
     "2.9.1": Base("3.12", f"torch==2.9.1 {_SMALL}"),
     "2.13.0": Base("3.12", f"torch==2.13.0 {_SMALL}"),
 }
@@ -132,8 +134,21 @@ def setup_of(project: str, version: str) -> Setup:
     return setup_for(release(f"{project}=={version}"))
 
 
+def subject(fix: Fix, row: Release) -> Release | None:
+    """The release in that row that the fix is for.
+
+    Beside Transformer Engine that is megatron-core's, if the fix's test has cases with TE's layers.
+    """
+    if row.project in fix.affected:
+        return row
+    if row.project == "transformer-engine" and "HAVE_TE" in export.test_of(fix).read_text():
+        return release(row.beside[0])
+    return None
+
+
 def is_affected(fix: Fix, row: Release) -> bool:
-    return row.project in fix.affected and fix.affected[row.project].include(row.version)
+    found = subject(fix, row)
+    return found is not None and fix.affected[found.project].include(found.version)
 
 
 def with_patch(fix: Fix, project: str) -> list[Release]:
@@ -150,6 +165,8 @@ def release_folder(name: str, python: str) -> Path:
     is_old = project == "megatron-core" and projects.minor(version) < (0, 13)
     wheel = ["--python", python, "--python-version", "3.11" if is_old else python]
     _build_once(folder, ["pip", "install", *wheel, "--no-deps", "--target", folder, name])
+    if project == "transformer-engine":  # in place of its library, which would not load here
+        (folder / "transformer_engine" / "transformer_engine_torch.empty.so").touch()
     return folder
 
 

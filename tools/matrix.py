@@ -30,7 +30,7 @@ def verdicts(batch: Batch) -> tuple[dict[str, Any], list[str]]:
         return {}, []
     done = batch.setup.run("-m", "mcore_fixes", "verify", "--json", *(fix.id for fix in tried))
     found = json.loads(done.stdout)["results"]
-    rows = {row["id"]: row for row in found if row["project"] == release.project}
+    rows = {row["id"]: row for row in found if row["project"] == batch.subject.project}
     problems = []
     for fix in tried:
         declared = verify.CURED if is_affected(fix, release) else verify.NOT_AFFECTED

@@ -26,10 +26,10 @@ from mcore_fixes import verify
 from mcore_fixes.bundle import export
 from mcore_fixes.engine import states
 from mcore_fixes.verify.launch import VALUE, launch
-from mcore_fixes.verify.placement import ON_GLOO, Placement
+from mcore_fixes.verify.placement import ON_GLOO, NoBackend, Placement
 
 RANKS = 4
-DEADLINE = 120.0
+DEADLINES = {"gloo": 120.0, "nccl": 600.0}  # for one file; NCCL is slow to build communicators
 
 
 class Tally:
@@ -96,42 +96,53 @@ def run_pytest(arguments: list[str]) -> dict[str, Any]:
     return {**tally.counts, "bits": tally.bits}
 
 
+def load(files: list[str]) -> None:
+    """Import what every rank would."""
+    for file in files:
+        name = Path(file).absolute().relative_to(Path(__file__).parents[1]).with_suffix("")
+        importlib.import_module(".".join(name.parts))
+        del sys.modules[".".join(name.parts)]  # so that pytest can rewrite its assertions
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", help="default: the test of each fix that concerns you")
-    parser.add_argument("--nccl", action="store_true", help=f"use {RANKS} GPUs, or fail")
+    parser.add_argument("--nccl", action="store_true", help="on GPUs, which the ranks may share")
+    parser.add_argument("--spawn", action="store_true", help="start gloo's ranks as NCCL's start")
+    parser.add_argument("--deadline", type=float, help=f"for one file (default: {DEADLINES})")
     parser.add_argument("--report", type=Path, help="write each file's outcome here, as JSON")
     parser.add_argument("-k", default="", help="pytest's -k")
     arguments = parser.parse_args()
 
+    backend = "nccl" if arguments.nccl else "gloo"
     os.environ.update(TORCHDYNAMO_DISABLE="1", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
-    if not arguments.nccl:
-        os.environ.update(ON_GLOO)
-    import torch
-
+    os.environ["PYTEST_ADDOPTS"] = "-p no:unraisableexception"  # which collects garbage, slowly
+    os.environ.update({} if arguments.nccl else ON_GLOO)
     from mcore_fixes.verify import cuda_on_cpu, worker
 
-    if arguments.nccl and torch.cuda.device_count() < RANKS:
-        sys.exit(f"--nccl needs {RANKS} GPUs, and this machine has {torch.cuda.device_count()}.")
+    try:
+        placement = Placement(backend, RANKS)
+    except NoBackend as error:
+        sys.exit(str(error))
+    os.environ.update(placement.environment)
     concerned = verify.cases(list(states.fixes.values()), named=False)
     files = arguments.files or list({str(export.test_of(fix)): None for fix, _ in concerned})
-    if not arguments.nccl:
+    method = "spawn" if arguments.spawn else placement.start_method
+    if method == "fork":
         cuda_on_cpu.install()
         pytest.main(["--co", "-qq", "-p", "no:cacheprovider", __file__])  # loads its own modules
-        for file in files:  # import here what every rank would
-            name = Path(file).absolute().relative_to(Path(__file__).parents[1]).with_suffix("")
-            importlib.import_module(".".join(name.parts))
-            del sys.modules[".".join(name.parts)]  # so that pytest can rewrite its assertions
+        load(files)
 
-    backend, method = ("nccl", "spawn") if arguments.nccl else ("gloo", "fork")
-    placement, report = Placement(), {}
-    os.environ.update(placement.environment)
+    report, deadline = {}, arguments.deadline or DEADLINES[backend]
     with tempfile.TemporaryDirectory() as folder:
         for file in files:
-            meet = partial(worker.take_seat, backend)
+            first = partial(load, [file] if method == "spawn" else [])
+            meet = partial(
+                worker.take_seat, backend, load_frameworks=first, on_cpu=backend == "gloo"
+            )
             work = partial(run_pytest, [file, "-k", arguments.k])
             start = time.monotonic()
-            results = launch(meet, work, placement.seats(RANKS, folder), DEADLINE, method)
+            results = launch(meet, work, placement.seats(RANKS, folder), deadline, method)
             failures = sorted({result.content for result in results if result.kind != VALUE})
             outcome: dict[str, Any] = {"failures": failures}
             if not failures:
@@ -139,6 +150,7 @@ def main() -> int:
                 bits = {test: " ".join(rank.get(test, "") for rank in ranks) for test in ranks[0]}
                 outcome = {**results[0].content, "bits": bits}
             report[Path(file).name] = {**outcome, "seconds": round(time.monotonic() - start, 1)}
+    print(placement.remark or "")
     for file, outcome in report.items():
         shown = {name: value for name, value in outcome.items() if name != "bits"}
         print(f"{backend}, {RANKS} ranks: {file}: {shown}")

@@ -11,7 +11,7 @@ from mcore_fixes.fix import Fix
 from mcore_fixes.releases import TESTED, Release
 
 from . import environments
-from .environments import CI_TORCHES, Setup, is_affected, setup_for, torch_for
+from .environments import CI_TORCHES, Setup, is_affected, setup_for, subject, torch_for
 
 
 class Batch(NamedTuple):
@@ -28,7 +28,14 @@ class Batch(NamedTuple):
     def torch(self) -> str:
         return torch_for(self.release, self.fixes[0])
 
+    @property
+    def subject(self) -> Release:
+        """The release that the fixes are for."""
+        return subject(self.fixes[0], self.release) or self.release
+
     def __str__(self) -> str:
+        if self.subject != self.release:
+            return f"{self.release},{self.subject}"
         other = "" if self.torch == self.release.torch else f",torch=={self.torch}"
         return f"{self.release}{other}"
 
@@ -36,10 +43,10 @@ class Batch(NamedTuple):
 def batches(releases: Iterable[Release], fixes: Iterable[Fix]) -> Iterator[Batch]:
     fixes = list(fixes)
     for release in releases:
-        by_setup: dict[Setup, list[Fix]] = {}
+        by_setup: dict[tuple[Setup, Release], list[Fix]] = {}
         for fix in fixes:
-            if release.project in fix.affected:
-                by_setup.setdefault(setup_for(release, fix), []).append(fix)
+            if found := subject(fix, release):
+                by_setup.setdefault((setup_for(release, fix), found), []).append(fix)
         yield from (Batch(release, each) for each in by_setup.values())
 
 
@@ -73,7 +80,11 @@ def for_ci() -> list[Batch]:
     def suits(fix: Fix, row: Release) -> bool:
         with_patch = [r for project in fix.affected for r in environments.with_patch(fix, project)]
         can_run = torch_for(row, fix) in CI_TORCHES and "old" not in row.marks
-        return can_run and is_affected(fix, row) and (row in with_patch or not with_patch)
+        if not (can_run and is_affected(fix, row)):
+            return False
+        # A test with cases for Transformer Engine runs its others beside it too.
+        has_all = all(row.project == r.project for r in TESTED if subject(fix, r) not in (None, r))
+        return has_all and (subject(fix, row) in with_patch or not with_patch)
 
     while left:
         counts = Counter(row for row in TESTED for fix in left if suits(fix, row))

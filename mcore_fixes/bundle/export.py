@@ -5,6 +5,7 @@ from __future__ import annotations
 import email.policy
 import re
 from contextlib import suppress
+from datetime import date
 from pathlib import Path
 
 from .. import bundle, projects
@@ -75,6 +76,9 @@ def export(fix: Fix, release: str | None, checkout: Path | None, output: Path) -
     test = test_of(fix)
     test_path = f"{theirs}/{test.relative_to(UPSTREAM_TESTS / ours).as_posix()}"
     lines = test.read_text(encoding="utf-8").splitlines()
+    if project == "megatron-core":  # its CI refuses a new file without this line
+        owner = "NVIDIA CORPORATION & AFFILIATES. All rights reserved."
+        lines = [f"# Copyright (c) {date.today().year} {owner}", "", *lines]
     header, _, diff = patch.text.partition("\n---\n")
     header = re.sub(r"\n(Fix-Id|Applies-To|Upstream-Status): .*|\nBug: none.*", "", header).rstrip()
     with_test = (

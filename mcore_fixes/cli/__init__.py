@@ -70,6 +70,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="when a run counts as hung (default: 30 on gloo, 120 on NCCL)",
     )
+    command.add_argument(
+        "--backend",
+        choices=["nccl", "gloo"],
+        help="default: nccl if each rank can have a GPU of its own",
+    )
     command.add_argument("--verbose", action="store_true", help="show the ranks' own output")
     command.set_defaults(run=verify.run)
 

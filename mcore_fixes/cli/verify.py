@@ -38,16 +38,23 @@ def run(arguments: Namespace) -> int:
         what = ", ".join(fix.id for fix in unchecked) or "any fix"
         return _give_up(arguments, f"nothing to check for {what}: install {' or '.join(wanted)}")
     try:
-        where = placement.here()
+        where = placement.here(arguments.backend)
+    except placement.NoBackend as error:
+        return _give_up(arguments, str(error))
     except Exception as error:
         return _give_up(arguments, f"torch must be installed and working, but {describe(error)}")
 
     # Under torchrun all ranks follow the first one's list, whatever their own images hold.
     agreed = where.share([[(fix.id, project) for fix, project in cases]])[0]
     cases = [(states.fixes[fix_id], project) for fix_id, project in agreed]
+    remarks = [where.remark] if where.remark else []
+    if where.backend == "gloo" and projects.folder("transformer-engine"):
+        remarks.append("On gloo, Transformer Engine's compiled kernels are not loaded or checked.")
     shows_table = where.rank == 0 and not arguments.json
     if shows_table:
         say(", ".join(f"{name} {version}" for name, version in projects.installed().items()))
+        for remark in remarks:
+            say(remark)
         _print_row(list(COLUMNS))
     rows = []
     deadline = arguments.deadline or DEADLINES[where.backend]
@@ -61,14 +68,17 @@ def run(arguments: Namespace) -> int:
                 say(f"    note: {row.note}")
 
     verdicts = Counter(row.verdict for row in rows)
-    ok = verdicts.keys() <= {verify.CURED, verify.NOT_AFFECTED}
+    ok = verdicts.keys() <= set(verify.PASSING)
     if ok and not any(row.with_fix for row in rows):
-        print("mcore-fixes: nothing ran, as these releases lack the code", file=sys.stderr)
+        print(
+            "mcore-fixes: nothing ran, as these releases lack the code or need a GPU",
+            file=sys.stderr,
+        )
         ok = False
     if shows_table:
         say(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
     elif where.rank == 0:
-        _print_json(ok, rows)
+        _print_json(ok, rows, remarks)
     where.leave()
     return 0 if ok else 1
 
@@ -76,13 +86,13 @@ def run(arguments: Namespace) -> int:
 def _give_up(arguments: Namespace, why: str) -> int:
     print(f"mcore-fixes: {why}", file=sys.stderr)
     if arguments.json:
-        _print_json(False, [])
+        _print_json(False, [], [])
     return 1
 
 
-def _print_json(ok: bool, rows: Sequence[verify.Row]) -> None:
-    report = {"ok": ok, "versions": projects.installed(), "results": [r._asdict() for r in rows]}
-    say(json.dumps(report, indent=2))
+def _print_json(ok: bool, rows: Sequence[verify.Row], remarks: Sequence[str]) -> None:
+    report = {"ok": ok, "versions": projects.installed(), "remarks": remarks}
+    say(json.dumps({**report, "results": [row._asdict() for row in rows]}, indent=2))
 
 
 def _print_row(cells: Sequence[str]) -> None:

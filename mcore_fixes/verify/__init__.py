@@ -11,13 +11,15 @@ from .. import projects
 from ..engine import settings, states
 from ..fix import Fix
 from .host import Host
-from .launch import ABSENT, ERROR, VALUE, Result
+from .launch import ABSENT, CRASH, ERROR, UNCHECKED, VALUE, Result
 from .placement import Placement
 
 CURED = "cured"
 NOT_AFFECTED = "not affected"
 STILL_WRONG = "still wrong"
 COULD_NOT_RUN = "could not run"
+NOT_CHECKED = "not checked"
+PASSING = (CURED, NOT_AFFECTED, NOT_CHECKED)
 
 
 class Row(NamedTuple):
@@ -68,7 +70,9 @@ def _prove(row: Row, fix: Fix, hosts: list[Host], placement: Placement, deadline
             is_absent = kind == ABSENT and states.may_lack(fix, row.project)
             if is_absent or states.lacks_the_code(fix, row.project):
                 return row._replace(verdict=NOT_AFFECTED, note=text)
-            return row._replace(note=text)
+            return row._replace(
+                verdict=NOT_CHECKED if kind == UNCHECKED else row.verdict, note=text
+            )
 
     about = loaded[-1].content
     row = row._replace(right=_show(about["right"]), backend=about["backend"] or placement.backend)
@@ -82,13 +86,13 @@ def _prove(row: Row, fix: Fix, hosts: list[Host], placement: Placement, deadline
     state = [result.content["status"] for result in loaded[1::2]]  # of each host with the plugin
     amiss = [s for s in state if s["state"] in (states.DISABLED, states.FAILED)]
     verdict = verdict_of(without, with_fix, about["right"])
+    notes = [about["note"]]
     if amiss and verdict != NOT_AFFECTED:
-        row = row._replace(note="the fix is {state}: {reason}".format(**amiss[0]))
+        notes.append("the fix is {state}: {reason}".format(**amiss[0]))
     elif verdict == CURED:
-        off = fix.opt_in and fix.id in states.observing
-        notes = [fix.limit, off and f"it is opt-in, and off here: see {settings.ENABLE}"]
-        row = row._replace(note="; ".join(note for note in notes if note))
-    return row._replace(verdict=verdict)
+        is_off = fix.opt_in and fix.id in states.observing
+        notes += [fix.limit, is_off and f"it is opt-in, and off here: see {settings.ENABLE}"]
+    return row._replace(verdict=verdict, note="; ".join(filter(None, notes)))
 
 
 def verdict_of(without: list[Result], with_fix: list[Result], right: Any) -> str:
@@ -97,22 +101,27 @@ def verdict_of(without: list[Result], with_fix: list[Result], right: Any) -> str
     def is_right(results: list[Result]) -> bool:
         return _seen(results) == _show(right) and all(r.kind == VALUE for r in results)
 
-    def broke(results: list[Result]) -> bool:
-        return {result.kind for result in results} - {VALUE} == {ERROR}
-
-    if broke(with_fix):
+    if _broke(with_fix):
         return COULD_NOT_RUN
     if not is_right(with_fix):
         return STILL_WRONG
-    if broke(without):
+    if _broke(without):
         return COULD_NOT_RUN
     return NOT_AFFECTED if is_right(without) else CURED
 
 
+def _broke(results: list[Result]) -> bool:
+    """Errors next to a crash are its echo. A hang next to an error is the echo, as on NCCL."""
+    kinds = {result.kind for result in results}
+    return ERROR in kinds and CRASH not in kinds
+
+
 def _seen(results: list[Result]) -> str:
-    """The distinct results of the ranks. When one dies, the others' errors are only its echo."""
-    telling = [r for r in results if r.kind not in (VALUE, ERROR)]
-    telling = telling or [r for r in results if r.kind == ERROR][:1] or results
+    """The distinct results of the ranks, without echoes."""
+    if _broke(results):
+        telling = [next(result for result in results if result.kind == ERROR)]
+    else:
+        telling = [result for result in results if result.kind not in (VALUE, ERROR)] or results
     return " / ".join(dict.fromkeys(_show(r.content) for r in telling if r.content is not None))
 
 

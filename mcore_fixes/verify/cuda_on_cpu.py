@@ -12,6 +12,8 @@ from typing import Any, Callable
 import torch
 import wrapt
 
+from . import te_on_cpu
+
 FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
 
 
@@ -61,6 +63,7 @@ def install() -> None:
         wrapt.register_post_import_hook(_one_random_stream, f"{package}.tensor_parallel.random")
     wrapt.register_post_import_hook(_no_cuda_compiler, "torch.utils.cpp_extension")
     wrapt.register_post_import_hook(_plain_layer_norm, "apex.normalization.fused_layer_norm")
+    te_on_cpu.install()
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -81,7 +84,8 @@ def _named_as_on_cuda(type_: Callable[..., Any]) -> Callable[..., Any]:
     """The optimizers tell dtypes apart by names such as "torch.cuda.FloatTensor"."""
 
     def like_cuda(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        result = type_(tensor, *args, **kwargs)
+        on_cpu = (each.replace("cuda.", "") if isinstance(each, str) else each for each in args)
+        result = type_(tensor, *on_cpu, **kwargs)
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
     return like_cuda

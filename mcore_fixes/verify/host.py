@@ -12,7 +12,7 @@ from multiprocessing import Pipe
 from typing import Any
 
 from ..engine import settings
-from .launch import ERROR, Result
+from .launch import ERROR, TIME_TO_MEET, Result
 from .placement import ON_GLOO, Placement
 
 IMPORT_DEADLINE = 600.0  # seconds; NeMo without bytecode on a network disk is slow
@@ -28,6 +28,8 @@ class Host:
         # With this and another working folder, it imports the very packages that we report on.
         self._environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         self._environment[settings.ENABLE if plugin else settings.DISABLE] = "all"
+        for kind in ("FLASH", "FUSED", "UNFUSED"):  # GPTModel asserts that they suit its config
+            self._environment.pop(f"NVTE_{kind}_ATTN", None)
         if placement.backend == "gloo":
             self._environment.update(ON_GLOO)
         self._process: subprocess.Popen[bytes] | None = None
@@ -65,10 +67,11 @@ class Host:
         return self._receive(IMPORT_DEADLINE)[0]
 
     def start_running(self, size: int, deadline: float) -> None:
-        self._send(("run", self._placement.seats(size, self._folder), deadline))
+        seats = self._placement.seats(size, self._folder)
+        self._send(("run", seats, deadline, self._placement.start_method))
 
     def wait_for_results(self, deadline: float) -> list[Result]:
-        return self._receive(deadline + IMPORT_DEADLINE)
+        return self._receive(TIME_TO_MEET + deadline + IMPORT_DEADLINE)
 
     def _send(self, request: Any) -> None:
         with suppress(OSError):  # `_receive` reports a worker that has died

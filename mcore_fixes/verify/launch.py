@@ -18,7 +18,9 @@ ERROR = "error"  # an exception, or a failure before the ranks had met
 CRASH = "crash"
 HANG = "hang"
 ABSENT = "absent"
+UNCHECKED = "unchecked"
 
+TIME_TO_MEET = 600.0  # seconds; a spawned rank first imports the frameworks, which can be slow
 GRACE = 2.0  # seconds that the other ranks get to report once one has failed
 
 
@@ -33,8 +35,12 @@ def launch(
     ranks: Sequence[Any],
     deadline: float,
     start_method: str = "fork",
+    time_to_meet: float = TIME_TO_MEET,
 ) -> list[Result]:
-    """Call `meet(rank)` and then `work()` in a new process for each of `ranks`."""
+    """Call `meet(rank)` and then `work()` in a new process for each of `ranks`.
+
+    The deadline is for the work, and runs from when all have met.
+    """
     context: Any = multiprocessing.get_context(start_method)
     processes: dict[Any, Any] = {}
     results: dict[Any, Result] = {}
@@ -47,7 +53,7 @@ def launch(
             process.start()
             processes[reader] = process
             writer.close()
-        end = time.monotonic() + deadline
+        end = time.monotonic() + time_to_meet
         while len(results) < len(processes):
             open_ = [reader for reader in processes if reader not in results]
             ready: list[Any] = wait(open_, end - time.monotonic())
@@ -57,6 +63,9 @@ def launch(
                 result = _receive(reader, processes[reader], has_met=reader in met)
                 if result is None:
                     met.add(reader)
+                    if len(met) == len(processes):
+                        failed = any(each.kind != VALUE for each in results.values())
+                        end = end if failed else time.monotonic() + deadline
                     continue
                 results[reader] = result
                 if result.kind != VALUE:
@@ -70,8 +79,10 @@ def launch(
     if any(result.kind != VALUE for result in results.values()):
         return [results.get(reader, Result(VALUE, None)) for reader in processes]
     hung = Result(HANG, f"hangs (stopped after {deadline:g} s)")
-    unmet = Result(ERROR, f"the ranks did not meet within {deadline:g} s")
-    return [results.get(reader, hung if reader in met else unmet) for reader in processes]
+    unmet = Result(ERROR, f"the ranks did not meet within {time_to_meet:g} s")
+    return [
+        results.get(reader, hung if len(met) == len(processes) else unmet) for reader in processes
+    ]
 
 
 def _receive(reader: Connection, process: Any, has_met: bool) -> Result | None:
@@ -93,7 +104,12 @@ def _rank(meet: Callable[[Any], None], work: Callable[[], Any], rank: Any, out: 
     try:
         meet(rank)
         out.send(None)
-        out.send(Result(VALUE, work()))
+        try:
+            value = work()
+        finally:
+            for child in multiprocessing.active_children():  # as a checkpoint's manager
+                child.kill()
+        out.send(Result(VALUE, value))
     except Exception as error:
         traceback.print_exc()
         out.send(Result(ERROR, describe(error)))

@@ -14,12 +14,30 @@ ON_GLOO = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TORCH_GLOO_LAZY_
 PATIENCE = timedelta(minutes=15)
 
 
+# NCCL refuses two ranks on one GPU only if they seem to be on one host. With an NCCL_HOSTID each,
+# they have to talk over sockets.
+SHARING_A_GPU = {
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_MNNVL_ENABLE": "0",
+    "NCCL_MAX_NCHANNELS": "1",
+}
+
+
+class NoBackend(Exception):
+    """The backend that was asked for cannot run here."""
+
+
 class Seat(NamedTuple):
     """One rank of one run of a reproducer."""
 
     rank: int
     size: int
     device: int
+    environment: dict[str, str]  # of this rank alone
     meeting: str  # a file, or a key prefix in the store at `address`
     address: tuple[str, int] | None = None
 
@@ -28,16 +46,42 @@ class Placement:
     """All ranks are children of this process, and meet on loopback."""
 
     rank = 0
-    most_ranks = LOCAL_RANKS
 
-    def __init__(self) -> None:
+    def __init__(self, backend: str | None = "gloo", ranks: int = LOCAL_RANKS) -> None:
+        """Without a `backend` it is NCCL if each rank can have a GPU of its own."""
         self.environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        self.backend = "nccl" if _gpus() >= LOCAL_RANKS else "gloo"
+        self.most_ranks = ranks
         self._runs = itertools.count()
+        self._choose(backend, ranks)
+
+    def _choose(self, backend: str | None, local_ranks: int) -> None:
+        self._gpus = 0 if backend == "gloo" else _gpus()
+        everywhere = self.share([(self._gpus, local_ranks)])
+        is_short = any(gpus < ranks for gpus, ranks in everywhere)
+        self.backend = backend or ("gloo" if is_short else "nccl")
+        if self.backend == "nccl" and not all(gpus for gpus, _ in everywhere):
+            raise NoBackend("NCCL needs a GPU and a CUDA build of torch on every node; use gloo")
+        self._shares_gpus = self.backend == "nccl" and is_short
+        # Importing Transformer Engine starts CUDA, which does not survive a fork.
+        self.start_method = "fork" if self.backend == "gloo" else "spawn"
+
+    @property
+    def remark(self) -> str | None:
+        if not self._shares_gpus:
+            return None
+        return "There are fewer GPUs than ranks, so ranks share them, and NCCL uses sockets."
+
+    def _seat(self, rank: int, size: int, local_rank: int, *meeting: Any) -> Seat:
+        device = local_rank % max(self._gpus, 1)
+        # torch 2.16 takes its GPU from this, whatever set_device said.
+        environment = {"LOCAL_RANK": str(device)} if self.backend == "nccl" else {}
+        if self._shares_gpus:
+            environment.update(SHARING_A_GPU, NCCL_HOSTID=f"mcore-fixes-{rank}")
+        return Seat(rank, size, device, environment, *meeting)
 
     def seats(self, size: int, folder: str) -> list[Seat]:
         meeting = os.path.join(folder, f"meeting-{next(self._runs)}")
-        return [Seat(rank, size, rank, meeting) for rank in range(size)]
+        return [self._seat(rank, size, rank, meeting) for rank in range(size)]
 
     def share(self, items: list[Any]) -> list[Any]:
         """The items of all the processes that run `verify` together, in order."""
@@ -50,7 +94,7 @@ class Placement:
 class TorchrunPlacement(Placement):
     """Each of torchrun's ranks starts one rank of a reproducer."""
 
-    def __init__(self) -> None:
+    def __init__(self, backend: str | None) -> None:
         from torch.distributed import PrefixStore, rendezvous
 
         store, self.rank, self.most_ranks = next(rendezvous("env://", timeout=PATIENCE))
@@ -59,8 +103,7 @@ class TorchrunPlacement(Placement):
         self._runs = itertools.count()
         self._shares = itertools.count()
         self.environment = {}
-        enough = self.share([_gpus() >= int(os.environ["LOCAL_WORLD_SIZE"])])
-        self.backend = "nccl" if all(enough) else "gloo"
+        self._choose(backend, int(os.environ["LOCAL_WORLD_SIZE"]))
 
     def seats(self, size: int, folder: str) -> list[Seat]:
         # Ranks that lie far apart form a group, so that its messages cross between nodes.
@@ -70,7 +113,7 @@ class TorchrunPlacement(Placement):
             return []
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         meeting = f"{self._prefix}/run/{run}/{group}"
-        return [Seat(member, size, int(os.environ["LOCAL_RANK"]), meeting, address)]
+        return [self._seat(member, size, int(os.environ["LOCAL_RANK"]), meeting, address)]
 
     def share(self, items: list[Any]) -> list[Any]:
         key = next(self._shares)
@@ -89,8 +132,8 @@ class TorchrunPlacement(Placement):
             self._store.wait([f"left/{rank}" for rank in range(self.most_ranks)])
 
 
-def here() -> Placement:
-    return TorchrunPlacement() if "TORCHELASTIC_RUN_ID" in os.environ else Placement()
+def here(backend: str | None) -> Placement:
+    return (TorchrunPlacement if "TORCHELASTIC_RUN_ID" in os.environ else Placement)(backend)
 
 
 def _gpus() -> int:

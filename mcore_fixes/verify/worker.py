@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 import traceback
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
@@ -16,9 +17,9 @@ import torch.distributed as dist
 from ..engine import hooks, states
 from ..engine.log import describe
 from . import cuda_on_cpu
-from .launch import ABSENT, ERROR, VALUE, Result, launch
+from .launch import ABSENT, ERROR, UNCHECKED, VALUE, Result, launch
 from .placement import PATIENCE, Seat
-from .reproducers import Absent
+from .reproducers import Absent, Unchecked
 
 
 def serve(connection: Connection, backend: str) -> None:
@@ -31,13 +32,14 @@ def serve(connection: Connection, backend: str) -> None:
             fix_id, project = details
             connection.send([load(fix_id, project)])
         else:
-            seats, deadline = details
+            seats, deadline, method = details
             on_fake = getattr(reproducer(fix_id), "BACKEND", None) == "fake"
-            meet = partial(take_seat, None if on_fake else backend)
-            # Importing Transformer Engine starts CUDA, which does not survive a fork.
-            method = "fork" if backend == "gloo" else "spawn"
-            work = partial(run, fix_id, project)
-            connection.send(launch(meet, work, seats, deadline, method))
+            meet = partial(_load_and_sit, fix_id, project, backend, on_fake)
+            connection.send(launch(meet, partial(run, fix_id, project), seats, deadline, method))
+
+
+def _load_and_sit(fix_id: str, project: str, backend: str, on_fake: bool, seat: Seat) -> None:
+    take_seat(None if on_fake else backend, seat, partial(load, fix_id, project), backend == "gloo")
 
 
 def reproducer(fix_id: str) -> Any:
@@ -52,6 +54,8 @@ def load(fix_id: str, project: str) -> Result:
             module.load(project)
     except Absent as reason:
         return Result(ABSENT, str(reason))
+    except Unchecked as reason:
+        return Result(UNCHECKED, str(reason))
     except Exception as error:
         traceback.print_exc()
         return Result(ERROR, f"importing {project} raised {describe(error)}")
@@ -59,6 +63,7 @@ def load(fix_id: str, project: str) -> Result:
         "right": module.RIGHT,
         "ranks": module.RANKS,
         "backend": getattr(module, "BACKEND", None),
+        "note": getattr(module, "NOTE", None),
         "status": hooks.status()[fix_id],
     }
     return Result(VALUE, about)
@@ -69,9 +74,20 @@ def run(fix_id: str, project: str) -> Any:
     return module.run(module.load(project)) if hasattr(module, "load") else module.run()
 
 
-def take_seat(backend: str | None, seat: Seat) -> None:
-    if torch.cuda.is_available():
+def take_seat(
+    backend: str | None,
+    seat: Seat,
+    load_frameworks: Callable[[], Any] | None = None,
+    on_cpu: bool = False,
+) -> None:
+    """A spawned rank loads the frameworks before it meets the others, or that would be a hang."""
+    os.environ.update(seat.environment)
+    if on_cpu:
+        cuda_on_cpu.install()
+    elif torch.cuda.is_available():
         torch.cuda.set_device(seat.device)
+    if load_frameworks:
+        load_frameworks()
     if backend is None:
         return
     if seat.address is None:
@@ -79,7 +95,7 @@ def take_seat(backend: str | None, seat: Seat) -> None:
     else:
         store = dist.PrefixStore(seat.meeting, dist.TCPStore(*seat.address, timeout=PATIENCE))
     dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size)
-    dist.barrier()
+    dist.barrier(device_ids=[seat.device] if backend == "nccl" else None)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from datetime import date
 
 import pytest
 
@@ -304,7 +305,9 @@ def test_git_am_takes_each_export(release, tmp_path):
         assert main([*arguments, "--target", str(checkout)]) == 0
         git(checkout, "am", "--whitespace=error", output / f"{fix.id}.patch")
         [test] = checkout.glob(f"tests/**/test_{fix.module_name}.py")
-        assert test.read_text() == export.test_of(fix).read_text()
+        assert test.read_text().endswith(export.test_of(fix).read_text())
+        notice = f"# Copyright (c) {date.today().year} NVIDIA CORPORATION & AFFILIATES. All rights"
+        assert test.read_text().startswith(notice) == (release[0] == "megatron-core")
         assert fix.example in (output / f"{fix.id}.md").read_text()
     assert "Fix-Id" not in git(checkout, "log")
 
@@ -339,3 +342,17 @@ def test_exported_tests_are_formatted_as_megatron_lm_formats():
         export.test_of(fix) for fix in states.fixes.values() if "megatron-core" in fix.affected
     ]
     assert subprocess.run([sys.executable, "-m", "black", "--check", *tests]).returncode == 0
+
+
+def test_patch_raises_for_a_fused_loss_that_it_cannot_cure(affected, tree, patch):
+    patch("apply", "gathered-logits-loss")
+    code = """
+import torch, types
+from megatron.core.models.common.language_module.language_module import LanguageModule
+head = torch.nn.Module()
+head.output_size, head.output_size_per_partition = 8, 4
+config = types.SimpleNamespace(cross_entropy_loss_fusion=True, cross_entropy_fusion_impl="liger")
+model = types.SimpleNamespace(output_layer=head, config=config)
+LanguageModule._local_vocab_logits(model, torch.zeros(1, 1, 8))
+"""
+    assert "ValueError: The 'liger' cross entropy" in affected.run("-c", code, ahead=[tree]).stderr

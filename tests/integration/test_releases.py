@@ -64,10 +64,4 @@ def test_plugin_beside_other_code(version, only):
 
 
 def test_engine_on_the_oldest_python_and_wrapt():
-    pytest_in(Setup(BASES["1.13.1"]), "tests/plugin")
-
-
-def test_gpu_run_fails_without_gpus(affected):
-    done = affected.run("-m", "tools.on_ranks", "--nccl", CUDA_VISIBLE_DEVICES="")
-    assert done.returncode == 1
-    assert "--nccl needs 4 GPUs" in done.stderr
+    pytest_in(Setup(BASES["1.13.1"]), "tests/plugin", "-k", "not test_docs")

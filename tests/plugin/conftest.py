@@ -1,5 +1,6 @@
 """Toy packages, and a fresh interpreter for each test. Nothing in this folder needs torch."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+# The interpreters write no bytecode, as the toys change within a second. They do read ours.
+compileall.compile_dir(ROOT / "mcore_fixes", quiet=1)
 
 
 class Sandbox:

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from mcore_fixes import verify
 from mcore_fixes.verify import verdict_of
 from mcore_fixes.verify.launch import Result, launch
 
@@ -15,8 +16,7 @@ ERROR, CRASH, HANG = (Result(kind, kind) for kind in ("error", "crash", "hang"))
 
 def meet(role):
     os.environ["ROLE"] = role
-    if role == "late":
-        time.sleep(60)
+    time.sleep({"late": 60, "slow to import": 1.5}.get(role, 0))
 
 
 def work():
@@ -28,17 +28,17 @@ def work():
 
         faulthandler.disable()
         os.abort()
-    return {"answers": 42}[role]
+    return {"answers": 42, "slow to import": 43}[role]
 
 
 @pytest.mark.parametrize(
     "roles, deadline, expected",
     [
         (["answers", "answers"], 30, [("value", 42), ("value", 42)]),
-        (["answers", "hangs"], 4, [("value", 42), ("hang", "hangs (stopped after 4 s)")]),
+        (["answers", "hangs"], 2, [("value", 42), ("hang", "hangs (stopped after 2 s)")]),
+        (["answers", "slow to import"], 1, [("value", 42), ("value", 43)]),
         (["aborts", "hangs"], 30, [("crash", "crashes (SIGABRT)"), ("value", None)]),
         (["raises"], 30, [("error", "KeyError: 'raises'")]),
-        (["late"], 0.2, [("error", "the ranks did not meet within 0.2 s")]),
     ],
 )
 def test_outcomes(roles, deadline, expected):
@@ -46,6 +46,11 @@ def test_outcomes(roles, deadline, expected):
     assert launch(meet, work, roles, deadline) == expected
     assert time.monotonic() - start < 20
     assert multiprocessing.active_children() == []
+
+
+def test_ranks_that_never_meet_are_no_hang():
+    unmet = "error", "the ranks did not meet within 0.5 s"
+    assert launch(meet, work, ["hangs", "late"], 30, time_to_meet=0.5) == [unmet, unmet]
 
 
 def test_spawn_as_used_on_gpus():
@@ -63,8 +68,14 @@ def test_spawn_as_used_on_gpus():
         ([RIGHT, RIGHT], [RIGHT, HANG], "still wrong"),
         ([SILENT, SILENT], [SILENT, SILENT], "still wrong"),
         ([ERROR, RIGHT], [RIGHT, RIGHT], "could not run"),
+        ([ERROR, HANG], [RIGHT, RIGHT], "could not run"),
+        ([HANG, ERROR], [HANG, ERROR], "could not run"),
         ([WRONG, WRONG], [RIGHT, ERROR], "could not run"),
     ],
 )
 def test_verdict(without, with_fix, verdict):
     assert verdict_of(without, with_fix, [1]) == verdict
+
+
+def test_error_is_shown_and_not_its_peers_hang():
+    assert verify._seen([HANG, Result("error", "OSError: no such file")]) == "OSError: no such file"

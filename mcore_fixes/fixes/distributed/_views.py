@@ -10,7 +10,6 @@ from ...fix import Function
 from .._backends import is_gloo
 from .._tensors import needs_copy
 
-TORCH_GATHER = "https://github.com/pytorch/pytorch/pull/159549"
 # By handle: the future that is done only once the views are written.
 futures: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ...fix import Fix, Function, Releases, Target
 from .._upstream import in_torch_distributed
-from ._views import TORCH_GATHER, with_contiguous_buffers
+from ._views import with_contiguous_buffers
 
 ID = "gather-noncontiguous"
 
@@ -24,6 +24,6 @@ FIX = Fix(
     "should get [[1,4],[2,5],[3,6]].",
     targets=[Target(wrap, *in_torch_distributed("gather(tensor, gather_list)"))],
     affected={"torch": Releases("1.13", "2.8")},
-    bug=TORCH_GATHER,
-    upstream="gloo is fixed; on NCCL, torch 2.9 raises for the input and gather_list is pending",
+    bug="https://github.com/pytorch/pytorch/pull/159549",
+    upstream="gloo is fixed; on NCCL, torch 2.9 raises for the input and 2.16 for gather_list",
 )

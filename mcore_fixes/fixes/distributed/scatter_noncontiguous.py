@@ -10,7 +10,7 @@ from typing import Any
 
 from ...fix import Fix, Function, Releases, Target
 from .._upstream import in_torch_distributed
-from ._views import TORCH_GATHER, futures, with_contiguous_buffers
+from ._views import futures, with_contiguous_buffers
 
 ID = "scatter-noncontiguous"
 
@@ -38,6 +38,6 @@ FIX = Fix(
         Target(wrap_get_future, "torch.distributed.distributed_c10d:Work.get_future"),
     ],
     affected={"torch": Releases("1.13")},
-    bug=TORCH_GATHER,
-    upstream="pending",
+    bug="https://github.com/pytorch/pytorch/issues/24836",
+    upstream="pending; on NCCL, torch 2.16 raises",
 )

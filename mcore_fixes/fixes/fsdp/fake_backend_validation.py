@@ -45,7 +45,7 @@ FIX = Fix(
     "AssertionError. Every rank should pass.",
     targets=[Target(wrap, f"{m}:validate_uneven_dtensor(dtensor)") for m in UNEVEN_DTENSOR],
     affected={"megatron-core": Releases("0.14"), "megatron-fsdp": Releases("0.1")},
-    bug=f"{MEGATRON_LM}/pull/3668",
+    bug=f"{MEGATRON_LM}/pull/3686",
     upstream="pending; the skip in megatron-core 0.17 and megatron-fsdp 0.4 is incomplete",
     every_rank=False,
 )

@@ -14,7 +14,7 @@ from ...fix import Fix, Function, Releases, Target
 from .._upstream import MEGATRON_LM
 
 ID = "gathered-logits-loss"
-LIMIT = "the Transformer Engine and Liger fused losses are left as they are"
+LIMIT = "the Liger fused loss is left as it is"
 
 
 def wrap(original: Function) -> Function:
@@ -42,8 +42,11 @@ def _head_that_gathered(model: Any, logits: Any) -> Any:
         return None
     head = next((layer for layer in sharded if layer.output_size == width), None)
     fused = getattr(model.config, "cross_entropy_loss_fusion", False)
-    if head and fused and getattr(model.config, "cross_entropy_fusion_impl", "native") != "native":
-        stand_back(ID, "a fused loss got gathered logits and is WRONG. Set parallel_output=True")
+    kind = getattr(model.config, "cross_entropy_fusion_impl", "native") if fused else "native"
+    if head and kind not in ("native", "te"):
+        stand_back(
+            ID, f"the {kind} loss got gathered logits and is WRONG. Set parallel_output=True"
+        )
         return None
     return head
 

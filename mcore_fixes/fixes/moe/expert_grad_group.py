@@ -12,7 +12,8 @@ from typing import Any
 
 from ...engine.gate import acts, inspection
 from ...fix import Fix, Function, Releases, Target
-from .._upstream import LAYERS, MEGATRON_LM
+from .._upstream import MEGATRON_LM
+from ._experts import after_each_layer, tp_groups
 
 ID = "expert-grad-group"
 OLD_STATE = (
@@ -24,52 +25,44 @@ OLD_STATE = (
 _moved: set[int] = set()  # the expert TP sizes of the layers that we have moved
 
 
-def wrap(original: Function, is_expert: bool = False) -> Function:
+def wrap(original: Function, is_grouped_mlp: bool = False) -> Function:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        found = _odd_expert_tp(self, is_expert)
+        found = _expert_tp_if_odd(self, {"is_expert": is_grouped_mlp, **kwargs})
         if found:
             _cure(self, *found)
 
     return __init__
 
 
-def wrap_grouped(original: Function) -> Function:
-    return wrap(original, is_expert=True)
+def wrap_grouped_mlp(original: Function) -> Function:
+    return wrap(original, is_grouped_mlp=True)
 
 
 @inspection(ID)
-def _odd_expert_tp(layer: Any, is_expert: bool) -> tuple[int, bool] | None:
-    """The layer's expert TP if it is not TP, and whether the dense group is then the wrong one."""
-    from megatron.core import parallel_state as state
-
-    has_expert_tp = hasattr(state, "get_expert_tensor_parallel_group")  # 0.10.0rc0 has not
-    if not (has_expert_tp and getattr(layer, "is_expert", is_expert)):
-        return None
-    # By the groups, since a config can be stale.
-    group, dense = getattr(layer, "tp_group", None), {layer.config.tensor_model_parallel_size}
-    if state.model_parallel_is_initialized():
-        group = group or state.get_expert_tensor_parallel_group()
-        dense.add(state.get_tensor_model_parallel_world_size())
-    if group is None or group.size() in dense:
+def _expert_tp_if_odd(layer: Any, arguments: Any) -> tuple[int, bool] | None:
+    """Unless experts lie as dense layers do: their TP, and whether the dense group is wrong."""
+    group, dense = tp_groups(layer, arguments)
+    has_ep = group is not None and layer.config.expert_model_parallel_size > 1
+    if group is None or (group.size() in dense and not has_ep):
         return None
     # Without sequence parallelism the TP ranks see the same tokens, which must count once.
-    is_wrong = layer.config.sequence_parallel or any(tp % group.size() for tp in dense)
+    is_wrong = has_ep or layer.config.sequence_parallel or any(tp % group.size() for tp in dense)
     # Someone's own cure: a weight with this mark is summed over TP afterwards.
     weights = [p for p in layer.parameters(recurse=False) if p.dim() > 1]
     return group.size(), is_wrong and not any(getattr(p, "sequence_parallel", 0) for p in weights)
 
 
 def _cure(layer: Any, expert_tp: int, is_wrong: bool) -> None:
-    # Up to 0.12, a layer without this flag sums its tokens over the dense TP group.
+    # Up to 0.12, a local layer without this flag sums its tokens over the dense TP group.
     sums = not hasattr(layer, "tp_group") and getattr(layer, "explicit_expert_comm", None) is False
     if sums and layer.skip_bias_add and acts(ID, "an expert summed over dense TP; stopped that"):
         layer.explicit_expert_comm = True
     dense = [p for p in layer.parameters(recurse=False) if getattr(p, "allreduce", True)]
     if not (is_wrong and dense) or not acts(
         ID,
-        f"expert TP is {expert_tp}, unlike TP, at EP=1; moved the experts' gradients to the "
-        "expert data-parallel group. Optimizer state saved without this fix will not load.",
+        "an expert's gradient was to be reduced as a dense layer's; moved it to the expert "
+        "data-parallel group. Optimizer state saved without this fix will not load.",
     ):
         return
     _moved.add(expert_tp)
@@ -122,10 +115,9 @@ FIX = Fix(
     example="At TP=2 with sequence parallelism, EP=1 and expert TP=1, an expert layer under DDP "
     "with inputs 1 and 10 on the two ranks gets gradients 1 and 10. Both should be 11.",
     targets=[
-        Target(wrap, f"{LAYERS}:ColumnParallelLinear.__init__(self)"),
-        Target(wrap, f"{LAYERS}:RowParallelLinear.__init__(self)"),
+        *after_each_layer(wrap),
         Target(
-            wrap_grouped,
+            wrap_grouped_mlp,
             "megatron.core.transformer.moe.experts:GroupedMLP.__init__(self)",
             optional=True,
         ),
@@ -140,5 +132,5 @@ FIX = Fix(
     bug=f"{MEGATRON_LM}/pull/5916",
     upstream="fixed in megatron-core 0.19",
     upstream_commit="cd4afffa648426a959dc7cb1e24b5ce7d0c3ff54",
-    limit="experts built from Transformer Engine or ModelOpt layers are left as they are",
+    limit="experts built from ModelOpt layers are left as they are",
 )

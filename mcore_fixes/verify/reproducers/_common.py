@@ -27,6 +27,11 @@ def plain(tensor: Any) -> Any:
     return int(rounded) if rounded.is_integer() else rounded
 
 
+def first_wrong(seen: list[Any], right: Any) -> Any:
+    """Of several cases that should all give the same."""
+    return next((each for each in seen if each != right), seen[0])
+
+
 def start_fake_group(rank: int, size: int) -> None:
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers it
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=size)

@@ -9,15 +9,10 @@ import re
 import socket
 import sys
 import zlib
-from pathlib import Path
 
-if "plugin" in sys.argv:
-    import mcore_fixes  # noqa: F401
+os.environ["MCORE_FIXES_DISABLE"] = "" if "plugin" in sys.argv else "all"
 
-# By their own folder, because importing them from the package would also load the plugin.
-sys.path.append(str(Path(__file__).parents[3] / "mcore_fixes" / "verify"))
-import cuda_on_cpu
-import launch
+from mcore_fixes.verify import cuda_on_cpu, launch
 
 cuda_on_cpu.install()
 

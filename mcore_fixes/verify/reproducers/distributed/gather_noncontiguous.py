@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._common import on_device, plain
+from .._common import first_wrong, on_device, plain
 
 RANKS = 2
 RIGHT = [[1, 4], [2, 5], [3, 6]]
@@ -25,4 +25,4 @@ def run() -> Any:
             return "ValueError"
         if slots:
             seen.append(plain(slots[1]))
-    return next((values for values in seen if values != RIGHT), seen[0]) if is_root else None
+    return first_wrong(seen, RIGHT) if is_root else None

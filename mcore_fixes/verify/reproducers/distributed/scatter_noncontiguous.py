@@ -15,5 +15,10 @@ RIGHT = [1, 0, 2, 0, 3, 0]
 def run() -> Any:
     is_root = dist.get_rank() == 0
     whole = on_device([0] * 6)
-    dist.scatter(whole[::2], [on_device([1, 2, 3])] * 2 if is_root else None)
+    try:
+        dist.scatter(whole[::2], [on_device([1, 2, 3])] * 2 if is_root else None)
+    except ValueError as error:  # torch 2.16 and later on NCCL
+        if "contiguous" not in str(error):
+            raise
+        return "ValueError"
     return None if is_root else plain(whole)

@@ -11,6 +11,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 
+from .. import _transformer_engine
 from .._common import on_device, plain
 
 RANKS = 2
@@ -29,7 +30,8 @@ def run() -> Any:
         tensor_model_parallel_size=2,
         use_cpu_initialization=True,
     )
-    model = GPTModel(config, get_gpt_layer_local_spec(), 8, 4, parallel_output=False).cuda().eval()
+    model = GPTModel(config, get_gpt_layer_local_spec(), 8, 4, parallel_output=False)
+    model = _transformer_engine.with_torch_norms(model).cuda().eval()
     tokens = on_device([[0, 1, 2, 3]]).long()
     inputs = tokens, tokens, on_device(1).repeat(1, 1, 4, 4).triu(1).bool()
     with torch.no_grad():

@@ -17,5 +17,10 @@ def run() -> Any:
     def stage(received: Any) -> Any:
         return on_device([[[1, 2, 3, 4]]]) if received is None else received
 
-    outputs = run_schedule([stage], shape=(1, 1, 4), dtype=torch.bfloat16)
+    try:
+        outputs = run_schedule([stage], shape=(1, 1, 4), dtype=torch.bfloat16)
+    except RuntimeError as error:  # NCCL over sockets, as when ranks share a GPU
+        if "truncated" not in str(error):
+            raise
+        return "message truncated"
     return plain(outputs[0].flatten()) if outputs else None

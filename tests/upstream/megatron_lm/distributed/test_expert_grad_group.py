@@ -1,3 +1,4 @@
+import importlib.util
 import inspect
 from types import SimpleNamespace
 
@@ -6,7 +7,6 @@ import torch
 
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -22,6 +22,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import experts
 from tests.unit_tests.test_utilities import Utils
 
+HAVE_TE = importlib.util.find_spec('transformer_engine') is not None
+needs_te = pytest.mark.skipif(not HAVE_TE, reason='needs Transformer Engine')
 WAYS_OUT = 'expert-grad-group.*--no-load-optim.*patch revert expert-grad-group'
 needs_the_fault = pytest.mark.skipif(
     'expert_tp_group' in inspect.signature(param_is_not_tensor_parallel_duplicate).parameters,
@@ -43,6 +45,27 @@ class Expert(torch.nn.Module):
             output, bias = layer(inputs)
             inputs = output if bias is None else output + bias
         return inputs
+
+
+def expert_layers(kind, config, bias):
+    """An expert's column-parallel and row-parallel layers, 4 by 4."""
+    options = {'config': config, 'init_method': torch.nn.init.ones_, 'bias': bias}
+    options.update(is_expert=True, skip_bias_add=True)
+    column, row = tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear
+    if kind != 'local':
+        from megatron.core.extensions import transformer_engine as te
+
+        column, row = te.TEColumnParallelLinear, te.TERowParallelLinear
+    if kind == 'te-grouped':
+        column, row = te.TEColumnParallelGroupedLinear, te.TERowParallelGroupedLinear
+        if 'tp_group' in inspect.signature(row).parameters:
+            options['tp_group'] = parallel_state.get_expert_tensor_parallel_group()
+        layers = column(2, 4, 4, **options), row(2, 4, 4, **options)
+    else:
+        layers = column(4, 4, gather_output=False, **options), row(
+            4, 4, input_is_parallel=True, **options
+        )
+    return torch.nn.ModuleList(layers).cuda()
 
 
 def make_config(tp, expert_tp, ep=1, **options):
@@ -115,6 +138,21 @@ class TestExpertGradGroup:
         total = sum(range(1, Utils.world_size + 1))
         assert reduced_gradients(Expert(config, bias=False))['up.weight'] == [4 * total]
 
+    @needs_te
+    @pytest.mark.parametrize('kind', ['te', 'te-grouped'])
+    @pytest.mark.parametrize('tp, expert_tp, ep', [(2, 1, 1), (4, 2, 1), (2, 2, 1), (1, 1, 2)])
+    def test_transformer_engines_layers(self, kind, tp, expert_tp, ep):
+        config = make_config(tp, expert_tp, ep, sequence_parallel=tp > 1)
+        layers = expert_layers(kind, config, bias=True)
+        model = DistributedDataParallel(config, DistributedDataParallelConfig(), layers)
+        for parameter in layers.parameters():
+            parameter.main_grad.fill_(Utils.rank + 1)
+        model.finish_grad_sync()
+        step, scale = expert_tp * ep, parallel_state.get_data_parallel_world_size()
+        total = sum(rank + 1 for rank in range(Utils.rank % step, Utils.world_size, step))
+        for name, parameter in layers.named_parameters():
+            assert (parameter.main_grad * scale).unique().tolist() == [total], name
+
     def test_replicas_keep_their_tokens_apart(self):
         expert = Expert(make_config(2, 1), bias=False).cuda()
         inputs = torch.full((1, 1, 4), Utils.rank + 1.0).cuda().requires_grad_()
@@ -166,11 +204,11 @@ class TestExpertGradGroup:
             new.load_state_dict(old.state_dict())
 
     @needs_the_fault
-    @pytest.mark.skipif(
-        'serialization_format' not in inspect.getsource(filesystem_async),
-        reason='this release cannot save with a recent torch',
-    )
     def test_checkpoint_without_the_experts_optimizer(self, tmp_path):
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+        if 'serialization_format' not in inspect.getsource(filesystem_async):
+            pytest.skip('this release cannot save with a recent torch')
         list(make_optimizers(bf16=False))
         folder = [str(tmp_path)]
         torch.distributed.broadcast_object_list(folder)

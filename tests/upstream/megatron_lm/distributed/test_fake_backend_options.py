@@ -1,5 +1,8 @@
 import importlib.util
 import inspect
+import os
+import subprocess
+import sys
 
 import pytest
 import torch.distributed as dist
@@ -27,13 +30,39 @@ def test_fake_subgroup_of_a_real_world():
     assert group.size() == Utils.world_size
 
 
+def test_fake_worlds_in_another_process():
+    """They need the default group for themselves, and a real world cannot be started twice."""
+    Utils.initialize_distributed()
+    outcome = [None]
+    if Utils.rank == 0:
+        done = subprocess.run(
+            [
+                sys.executable,
+                '-m',
+                'pytest',
+                '-qx',
+                '-p',
+                'no:cacheprovider',
+                __file__,
+                '-k',
+                'TestFakeWorld',
+            ],
+            env={**os.environ, 'FAKE_WORLDS': '1'},
+            capture_output=True,
+            text=True,
+        )
+        outcome = [(done.returncode, done.stdout)]
+    dist.broadcast_object_list(outcome)
+    [(code, output)] = outcome
+    assert code == 0 and ' passed' in output, output
+
+
 @pytest.mark.parametrize('backend', ['fake', 'cpu:fake,cuda:fake'])
 class TestFakeWorld:
+    __test__ = 'FAKE_WORLDS' in os.environ
+
     @pytest.fixture(autouse=True)
     def fake_world(self, backend):
-        Utils.initialize_distributed()
-        Utils.destroy_model_parallel()
-        dist.destroy_process_group()
         dist.init_process_group(backend, store=dist.HashStore(), rank=3, world_size=4)
         yield
         parallel_state.destroy_model_parallel()

@@ -1,4 +1,7 @@
 import importlib.util
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -47,16 +50,43 @@ class TestRealWorld:
             validate(package, mesh, 1, Utils.world_size + 1, [Replicate(), Shard(0)])
 
 
+@pytest.mark.parametrize('name', [package.id for package in PACKAGES])
+def test_fake_worlds_in_another_process(name):
+    """They need the default group for themselves, and a real world cannot be started twice."""
+    Utils.initialize_distributed()
+    outcome = [None]
+    if Utils.rank == 0:
+        chosen = f'TestFakeWorld and {name}'
+        done = subprocess.run(
+            [
+                sys.executable,
+                '-m',
+                'pytest',
+                '-qx',
+                '-p',
+                'no:cacheprovider',
+                __file__,
+                '-k',
+                chosen,
+            ],
+            env={**os.environ, 'FAKE_WORLDS': '1'},
+            capture_output=True,
+            text=True,
+        )
+        outcome = [(done.returncode, done.stdout)]
+    dist.broadcast_object_list(outcome)
+    [(code, output)] = outcome
+    assert code == 0 and ' passed' in output, output
+
+
 @pytest.mark.parametrize('package', PACKAGES)
 @pytest.mark.parametrize('backend', ['fake', 'cpu:fake,cuda:fake'])
 @pytest.mark.parametrize('rank', range(4))
 class TestFakeWorld:
+    __test__ = 'FAKE_WORLDS' in os.environ
+
     @pytest.fixture(autouse=True)
     def fake_world(self, backend, rank):
-        if dist.is_initialized():
-            Utils.initialize_distributed()
-            dist.barrier()
-            dist.destroy_process_group()
         dist.init_process_group(backend, store=FakeStore(), rank=rank, world_size=4)
         yield
         dist.destroy_process_group()

@@ -1,3 +1,4 @@
+import importlib.util
 import inspect
 
 import pytest
@@ -12,6 +13,8 @@ from megatron.core.models.T5.t5_model import T5LMHead
 from megatron.core.transformer import TransformerConfig
 from tests.unit_tests.test_utilities import Utils
 
+HAVE_TE = importlib.util.find_spec('transformer_engine') is not None
+needs_te = pytest.mark.skipif(not HAVE_TE, reason='needs Transformer Engine')
 VOCAB = 16
 
 
@@ -31,14 +34,25 @@ def make_config(tp, **options):
     )
 
 
+def with_torch_norms(model):
+    """Where Transformer Engine or apex is installed, even the local spec gets their norms."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if name.endswith('layernorm') and hasattr(child, 'weight'):
+                setattr(parent, name, torch.nn.LayerNorm(child.weight.shape))
+    return model.cuda()
+
+
 def make_gpt(tp, parallel_output, **options):
     config, spec = make_config(tp, **options), get_gpt_layer_local_spec()
-    return GPTModel(config, spec, VOCAB, 8, parallel_output=parallel_output).cuda().eval()
+    return with_torch_norms(
+        GPTModel(config, spec, VOCAB, 8, parallel_output=parallel_output)
+    ).eval()
 
 
 def loss_and_grads(model, loss):
     model.zero_grad(set_to_none=True)
-    loss.sum().backward()
+    loss.backward(torch.ones_like(loss))
     return loss.detach(), {name: p.grad for name, p in model.named_parameters()}
 
 
@@ -86,6 +100,15 @@ class TestGatheredLogitsLoss:
 
     def test_one_token(self):
         check_against_torch(make_gpt(2, parallel_output=False), batch=1, length=1)
+
+    @needs_te
+    @pytest.mark.skipif(
+        not hasattr(TransformerConfig, 'cross_entropy_fusion_impl'), reason='not in this release'
+    )
+    @pytest.mark.parametrize('parallel_output', [False, True])
+    def test_transformer_engines_loss(self, parallel_output):
+        fused = {'cross_entropy_loss_fusion': True, 'cross_entropy_fusion_impl': 'te'}
+        check_against_torch(make_gpt(2, parallel_output, **fused), batch=1, length=2)
 
     def test_fused_loss(self):
         model = make_gpt(2, parallel_output=False, cross_entropy_loss_fusion=True)

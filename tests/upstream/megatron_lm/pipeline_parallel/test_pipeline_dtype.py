@@ -71,6 +71,15 @@ def run_schedule(stages, forward, inputs, shape):
     )
 
 
+def with_torch_norms(model):
+    """Where Transformer Engine or apex is installed, even the local spec gets their norms."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if name.endswith('layernorm') and hasattr(child, 'weight'):
+                setattr(parent, name, torch.nn.LayerNorm(child.weight.shape))
+    return model.cuda()
+
+
 def make_gpt(pp):
     config = make_config(
         pp,
@@ -92,7 +101,7 @@ def make_gpt(pp):
         tensor_parallel.model_parallel_cuda_manual_seed(1)
     rank = parallel_state.get_pipeline_model_parallel_rank()
     ends = {'pre_process': rank == 0, 'post_process': rank == pp - 1}
-    model = GPTModel(config, get_gpt_layer_local_spec(), 32, 8, **ends).cuda()
+    model = with_torch_norms(GPTModel(config, get_gpt_layer_local_spec(), 32, 8, **ends))
     model.model_type = ModelType.encoder_or_decoder
     names = {n.replace('layers.0', f'layers.{rank}'): p for n, p in model.named_parameters()}
     return model, names

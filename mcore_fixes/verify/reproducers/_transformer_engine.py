@@ -1,0 +1,28 @@
+"""Transformer Engine, for the reproducers that use it if it is there."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ... import projects
+from .. import te_on_cpu
+
+
+def is_here() -> bool:
+    return projects.folder("transformer-engine") is not None
+
+
+def unchecked(what: str) -> str | None:
+    """A reproducer's `NOTE`, if Transformer Engine is installed and we had to hide it."""
+    return te_on_cpu.unusable and f"{what} not checked: {te_on_cpu.unusable}"
+
+
+def with_torch_norms(model: Any) -> Any:
+    """Where Transformer Engine or apex is installed, even the local spec gets their CUDA norms."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if name.endswith("layernorm") and hasattr(child, "weight"):
+                setattr(parent, name, torch.nn.LayerNorm(child.weight.shape))
+    return model

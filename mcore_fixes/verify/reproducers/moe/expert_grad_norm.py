@@ -1,0 +1,28 @@
+"""Takes the gradient norm of two ranks' experts, with a gradient in one parameter of each."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+from .._common import first_wrong, plain
+from . import _layers
+
+RANKS = 2
+RIGHT = 5
+NOTE = _layers.NOTE
+
+
+def run() -> Any:
+    seen = []
+    for model in _layers.row_layers(_layers.start(ep=2), bias=True):
+        parameters = [p for p in model.parameters() if not p.allreduce]
+        optimizer = get_megatron_optimizer(OptimizerConfig(lr=0, clip_grad=100), [model])
+        for parameter in parameters:
+            model.zero_grad_buffer()
+            parameter.main_grad.fill_(3 + dist.get_rank())
+            seen.append(plain(optimizer.step()[1]))
+    return first_wrong(seen, RIGHT)

@@ -1,0 +1,123 @@
+"""Transformer Engine's and apex's Python without their compiled libraries, for CPU ranks.
+
+TE's layers can then be built and their gradients reduced, and its Triton kernels are interpreted.
+Its GEMMs and norms cannot run. An installed library is never loaded: without a driver that fails,
+and with one it starts CUDA, which does not survive a fork.
+"""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import importlib
+import os
+import re
+import sys
+from importlib.machinery import ExtensionFileLoader
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import wrapt
+
+from .. import projects
+from ..engine.log import describe
+
+# Megatron falls back on plain torch where it cannot import these.
+KERNELS = (
+    "apex",
+    "amp_C",
+    "fused_weight_gradient_mlp_cuda",
+    "transformer_engine.pytorch.optimizers",
+)
+EXTENSION = "transformer_engine_torch"
+DTYPES = b"kByte kInt32 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat4E2M1"
+
+unusable: str | None = None  # why an installed Transformer Engine is hidden
+
+
+class _AnyAttribute(type):
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        setattr(cls, name, len(vars(cls)))  # as a member of an enum
+        return getattr(cls, name)
+
+
+class _Extension(ModuleType):
+    """Each attribute is a class that does nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        inert = _AnyAttribute(name, (), {"__init__": lambda *args, **kwargs: None})
+        return vars(self).setdefault(name, inert)
+
+
+def install() -> None:
+    global unusable
+    builtins.__import__ = _without_kernels(builtins.__import__)
+    folder = projects.folder("transformer-engine")
+    if folder is None:
+        return
+    os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_FRAMEWORK="pytorch", TRITON_INTERPRET="1")
+    os.environ.pop("NVTE_RELEASE_BUILD", None)
+    sys.modules[EXTENSION] = _Extension(EXTENSION)
+    sys.modules["transformer_engine.jax"] = None  # type: ignore[assignment]
+    wrapt.register_post_import_hook(_load_no_library, "transformer_engine.common")
+    wrapt.register_post_import_hook(_believe_in_cuda, "transformer_engine.pytorch.module.base")
+    wrapt.register_post_import_hook(_plain_router, "megatron.core.transformer.moe.moe_utils")
+    try:
+        # Its Python checks that the library has the very dtypes that it names.
+        named = re.findall(
+            rb"tex\.DType\.(k\w{2,})", Path(folder, "pytorch/constants.py").read_bytes()
+        )
+        dtypes = dict.fromkeys(name.decode() for name in [*named, *DTYPES.split()])
+        vars(sys.modules[EXTENSION])["DType"] = enum.IntEnum("DType", list(dtypes))
+        with mock.patch.object(ExtensionFileLoader, "create_module", _create):
+            importlib.import_module("transformer_engine.pytorch")
+    except Exception as error:
+        unusable = f"Transformer Engine does not load without its library ({describe(error)})"
+        for name in [name for name in sys.modules if name.startswith("transformer_engine")]:
+            del sys.modules[name]
+        sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+
+
+def _without_kernels(import_: Any) -> Any:
+    """For Megatron alone. Old NeMo has no fallback, and takes its parallelism from apex."""
+
+    def __import__(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if name.startswith(KERNELS) and (globals or {}).get("__name__", "").startswith("megatron"):
+            raise ModuleNotFoundError(f"{name} needs a GPU", name=name)
+        return import_(name, globals, *args, **kwargs)
+
+    return __import__
+
+
+def _create(loader: Any, spec: Any, create: Any = ExtensionFileLoader.create_module) -> Any:
+    """Up to 2.3, `transformer_engine.pytorch` finds and loads the library by itself."""
+    return sys.modules[spec.name] if spec.name == EXTENSION else create(loader, spec)
+
+
+def _load_no_library(common: Any) -> None:
+    common.load_framework_extension = lambda framework: None
+
+
+def _believe_in_cuda(base: Any) -> None:
+    construct = base.TransformerEngineBaseModule.__init__
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        is_available, torch.cuda.is_available = torch.cuda.is_available, lambda: True
+        try:
+            construct(*args, **kwargs)
+        finally:
+            torch.cuda.is_available = is_available
+
+    base.TransformerEngineBaseModule.__init__ = __init__
+    torch.cuda.get_device_properties = lambda device=None: SimpleNamespace(major=9, minor=0)
+
+
+def _plain_router(moe_utils: Any) -> None:
+    moe_utils.te_general_gemm = None

@@ -1,0 +1,39 @@
+"""All of the way to NCCL that can be gone without a GPU."""
+
+import json
+
+import pytest
+
+SPAWNING = """
+import sys
+from mcore_fixes.cli import main
+from mcore_fixes.verify import placement
+
+where = placement.Placement()
+where.start_method, placement.here = "spawn", lambda backend: where
+sys.exit(main(["verify", "--json", "--deadline", "2", "reduce-noncontiguous"]))
+"""
+
+
+def test_spawned_ranks_import_before_the_deadline_starts(affected):
+    done = affected.run("-c", SPAWNING)
+    assert [row["verdict"] for row in json.loads(done.stdout)["results"]] == ["cured"]
+
+
+@pytest.mark.parametrize("command", ["tools.gpu", "mcore_fixes verify --backend nccl"])
+def test_nccl_without_a_gpu_says_so(affected, command):
+    done = affected.run("-m", *command.split(), CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 1 and "NCCL needs a GPU" in done.stderr
+
+
+def test_rehearsal_on_gloo(affected, tmp_path):
+    done = affected.run(
+        "-m", "tools.gpu", "--rehearse", "--logs", tmp_path, "scatter-noncontiguous"
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "'verdict': 'cured'" in done.stdout and done.stdout.endswith("1 passed, 0 failed\n")
+
+
+def test_deadline_stops_the_run(affected, tmp_path):
+    done = affected.run("-m", "tools.gpu", "--rehearse", "--logs", tmp_path, "--deadline", "3")
+    assert done.returncode == 1 and "not finished by the deadline" in done.stdout

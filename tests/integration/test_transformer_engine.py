@@ -1,0 +1,36 @@
+"""`verify` and `status` in an image that has Transformer Engine and apex, and no GPU."""
+
+import json
+import shutil
+
+import pytest
+
+from tools.environments import ROOT, setup_of
+
+from .test_verify import verify
+
+NGC = {"ahead": [ROOT / "tests" / "apex_site"], "NVTE_FUSED_ATTN": "0", "NVTE_FLASH_ATTN": "0"}
+
+
+@pytest.fixture(scope="module")
+def image():
+    return setup_of("transformer-engine", "2.8.0")
+
+
+def test_everything_passes(image):
+    code, rows = verify(image, **NGC)
+    assert (code, {row["verdict"] for row in rows}) == (0, {"cured", "not affected"}), rows
+    assert "transformer-engine" in {row["project"] for row in rows}
+
+
+def test_one_that_does_not_load_is_left_alone_and_named(image, tmp_path):
+    copy = shutil.copytree(image.folders()[0], tmp_path / "te")
+    (copy / "transformer_engine/pytorch/__init__.py").write_text("raise OSError('libcuda.so.1')")
+    code, [loss, experts] = verify(image, "te-loss-gradient", "expert-grad-group", ahead=[copy])
+    assert (code, loss["verdict"], experts["verdict"]) == (0, "not checked", "cured")
+    assert "libcuda.so.1" in loss["note"] and "its experts were not checked" in experts["note"]
+
+
+def test_status_has_its_version(image):
+    done = image.run("-m", "mcore_fixes", "status", "--json", MCORE_FIXES_DISABLE="all")
+    assert json.loads(done.stdout)["versions"]["transformer-engine"] == "2.8.0"
