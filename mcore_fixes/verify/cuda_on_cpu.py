@@ -44,7 +44,6 @@ def install() -> None:
     cuda.stream = lambda stream: contextlib.nullcontext()
     cuda.is_current_stream_capturing = lambda: False
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
-    torch.Tensor.type = _named_as_on_cuda(torch.Tensor.type)
     for name in FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name), "device"))
     torch.baddbmm = _safe_at_beta_zero(torch.baddbmm)
@@ -64,6 +63,8 @@ def install() -> None:
     wrapt.register_post_import_hook(_no_cuda_compiler, "torch.utils.cpp_extension")
     wrapt.register_post_import_hook(_plain_layer_norm, "apex.normalization.fused_layer_norm")
     te_on_cpu.install()
+    # Afterwards, since it hides the built-in `type` from the annotations that those evaluate.
+    torch.Tensor.type = _named_as_on_cuda(torch.Tensor.type)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
