@@ -41,7 +41,8 @@ class Target:
 
     `wrap` takes upstream's function and returns its replacement. An `optional` target is one that
     only some of the affected releases have. An `innermost` one corrects what upstream's function
-    is finally given, so it goes beneath the wrappers that other code has already put there.
+    is finally given, or is imported by name elsewhere, so it goes beneath the wrappers that other
+    code has already put there.
     """
 
     def __init__(
@@ -66,9 +67,11 @@ class Releases:
 
     first: str
     last: str | None = None
+    but: tuple[str, ...] = ()  # in between, and without the fault
 
     def include(self, version: str) -> bool:
-        return _compare(version, self.first) >= 0 >= _compare(version, self.last or version)
+        is_inside = _compare(version, self.first) >= 0 >= _compare(version, self.last or version)
+        return is_inside and all(_compare(version, spared) for spared in self.but)
 
     def start_after(self, version: str | None) -> bool:
         return version is not None and _compare(version, self.first) < 0
@@ -76,7 +79,8 @@ class Releases:
     def __str__(self) -> str:
         if self.last is None:
             return f"{self.first} and later"
-        return self.first if self.first == self.last else f"{self.first} to {self.last}"
+        span = self.first if self.first == self.last else f"{self.first} to {self.last}"
+        return f"{span}, except {', '.join(self.but)}" if self.but else span
 
 
 def _compare(version: str, end: str) -> int:
@@ -95,6 +99,9 @@ class Fix:
     affected: dict[str, Releases]  # by project
     bug: str | None  # the public report, if there is one
     upstream: str  # "pending", or the release that fixed it
+    # When a run meets the fault: a Python expression over Megatron-LM's arguments, with
+    # release(first, last), transformer_engine(first, last), and depends(what) for all else.
+    trigger: str = "depends('anything')"
     upstream_commit: str | None = None  # that made the change which our patch brings back
     every_rank: bool = True  # whether a rank without the plugin spoils the others' results
     limit: str | None = None  # what stays wrong while the fix is in force

@@ -57,6 +57,7 @@ def minor(version: str) -> tuple[int, int]:
     return parsed(version).major, parsed(version).minor
 
 
+@functools.lru_cache(maxsize=None)
 def is_untested(project: str, version: str) -> bool:
     tested = [minor(each.version) for each in releases.TESTED if each.project == project]
     return not min(tested) <= minor(version) <= max(tested)

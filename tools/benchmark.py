@@ -22,7 +22,7 @@ SHARED = """
 import time
 start = time.perf_counter()
 import dataclasses, hashlib, importlib.metadata, inspect, logging, pathlib, pkgutil
-import packaging.version
+import contextvars, fractions, packaging.version
 """
 IMPORT_EARLY = f"""{SHARED}
 before = time.perf_counter()

@@ -21,7 +21,7 @@ from mcore_fixes.bundle import PatchError, export, patching, stack
 from mcore_fixes.engine import states
 from mcore_fixes.fix import Fix
 
-from . import docs, results, selection
+from . import results, selection
 from .environments import Setup, is_affected, setup_for
 from .selection import Batch
 
@@ -83,13 +83,13 @@ def run_tests(setup: Setup, fixes: Sequence[Fix], **options: Any) -> dict[str, A
     return {fix_id: outcomes[file.name] for fix_id, file in files.items()}
 
 
-def testing_problems(batch: Batch) -> Iterator[str]:
+def testing_problems(batch: Batch, with_plugin: dict[str, Any] | None = None) -> Iterator[str]:
     """Each begins with the id of its fix. A release without patches has only the plugin's part."""
     setup, fixes = batch.setup, batch.fixes
     for fix_id, outcome in run_tests(setup, fixes, **OFF).items():
         if not any(failure.startswith(FAULTS) for failure in outcome.get("failures", [])):
             yield f"{fix_id}: its test does not show the fault on the clean tree: {outcome}"
-    ways = {"the plugin": run_tests(setup, fixes)}
+    ways = {"the plugin": with_plugin or run_tests(setup, fixes)}
     if "patch" in batch.subject.marks:
         with tempfile.TemporaryDirectory() as folder:
             patched = [patched_copy(setup_for(batch.subject).folders()[0], Path(folder, "patched"))]
@@ -104,25 +104,26 @@ def testing_problems(batch: Batch) -> Iterator[str]:
                 yield f"{fix.id}: with {way}, other bits than with the plugin in {odd}"
 
 
+def prove(whole: Batch, with_tests: bool, with_plugin: dict[str, Any] | None = None) -> list[str]:
+    """Record the proof of each patch that the batch's release has, and return the problems."""
+    batch = Batch(whole.release, [fix for fix in whole.fixes if is_affected(fix, whole.release)])
+    if not batch.fixes or "patch" not in batch.subject.marks:
+        return []
+    problems = list(applying_problems(setup_for(batch.subject).folders()[0]))
+    if not problems and with_tests:
+        problems = list(testing_problems(batch, with_plugin))
+        for fix in batch.fixes:
+            is_proved = not any(problem.startswith(f"{fix.id}:") for problem in problems)
+            results.update(fix.id, str(batch.release), patch_proved=is_proved)
+    return problems
+
+
 def main() -> int:
     parser = selection.parser(__doc__)
     parser.add_argument("--apply-only", action="store_true", help="run no tests")
     arguments = parser.parse_args()
-    failed = False
-    for release, fixes in selection.named(arguments.chosen):
-        batch = Batch(release, [fix for fix in fixes if is_affected(fix, release)])
-        if not batch.fixes or "patch" not in batch.subject.marks:
-            continue
-        problems = list(applying_problems(setup_for(batch.subject).folders()[0]))
-        if not problems and not arguments.apply_only:
-            problems = list(testing_problems(batch))
-            for fix in batch.fixes:
-                is_proved = not any(problem.startswith(f"{fix.id}:") for problem in problems)
-                results.update(fix.id, str(release), patch_proved=is_proved)
-        print(f"{batch}: {len(problems)} problems", *problems, sep="\n  ", flush=True)
-        failed |= bool(problems)
-    docs.write()
-    return int(failed)
+    batches = (each for each in selection.named(arguments.chosen) if "patch" in each.subject.marks)
+    return selection.report(batches, lambda batch: prove(batch, not arguments.apply_only))
 
 
 if __name__ == "__main__":

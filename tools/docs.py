@@ -63,6 +63,7 @@ def facts(fix: Fix) -> str:
         "Symptom": fix.symptom,
         "Example": fix.example,
         "Affected": affected(fix),
+        "Met when": f"`{fix.trigger}`",
         "Opt-in": fix.opt_in and f"it only observes without `MCORE_FIXES_ENABLE={fix.id}`",
         "Report": f"<{fix.bug}>" if fix.bug else "none",
         "Upstream": fix.upstream,

@@ -13,8 +13,8 @@ from typing import Any, Iterator
 
 from mcore_fixes import verify
 
-from . import docs, results, selection
-from .check_patches import run_tests
+from . import results, selection
+from .check_patches import prove, run_tests
 from .environments import is_affected
 from .selection import Batch
 
@@ -39,7 +39,7 @@ def verdicts(batch: Batch) -> tuple[dict[str, Any], list[str]]:
     return rows, problems
 
 
-def measure(batch: Batch, with_tests: bool = True) -> Iterator[str]:
+def measure(batch: Batch, with_tests: bool, with_patches: bool) -> Iterator[str]:
     """Record each cell that is as declared, and yield what is not."""
     rows, problems = verdicts(batch)
     yield from problems
@@ -55,19 +55,19 @@ def measure(batch: Batch, with_tests: bool = True) -> Iterator[str]:
             if outcome:
                 cell["tests"] = [outcome.get(kind, 0) for kind in ("passed", "skipped")]
             results.update(fix.id, str(batch.release), **cell)
+    if with_patches and not problems:
+        yield from prove(batch, with_tests, outcomes)
 
 
 def main() -> int:
     parser = selection.parser(__doc__)
     parser.add_argument("--verify-only", action="store_true", help="run no tests")
+    parser.add_argument("--patches", action="store_true", help="also do what check_patches does")
     arguments = parser.parse_args()
-    failed = False
-    for batch in selection.named(arguments.chosen):
-        problems = list(measure(batch, not arguments.verify_only))
-        print(f"{batch}: {len(problems)} problems", *problems, sep="\n  ", flush=True)
-        failed |= bool(problems)
-    docs.write()
-    return int(failed)
+    return selection.report(
+        selection.named(arguments.chosen),
+        lambda batch: list(measure(batch, not arguments.verify_only, arguments.patches)),
+    )
 
 
 if __name__ == "__main__":

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
-from typing import Iterable, Iterator, NamedTuple
+from typing import Callable, Iterable, Iterator, NamedTuple
 
 from mcore_fixes.engine import states
 from mcore_fixes.fix import Fix
 from mcore_fixes.releases import TESTED, Release
 
-from . import environments
+from . import docs, environments
 from .environments import CI_TORCHES, Setup, is_affected, setup_for, subject, torch_for
 
 
@@ -70,6 +70,17 @@ def named(chosen: list[Fix | Release]) -> Iterator[Batch]:
     releases = [each for each in chosen if isinstance(each, Release)]
     fixes = [each for each in chosen if isinstance(each, Fix)]
     return batches(releases or TESTED, fixes or states.fixes.values())
+
+
+def report(chosen: Iterable[Batch], problems_of: Callable[[Batch], list[str]]) -> int:
+    """Measure each batch, say how it went, and bring the docs up to date."""
+    failed = False
+    for batch in chosen:
+        problems = problems_of(batch)
+        print(f"{batch}: {len(problems)} problems", *problems, sep="\n  ", flush=True)
+        failed |= bool(problems)
+    docs.write()
+    return int(failed)
 
 
 def for_ci() -> list[Batch]:

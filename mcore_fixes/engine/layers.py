@@ -109,7 +109,8 @@ def _held_by(held: Held, holder: Any) -> Iterator[Held]:
 
 
 def _held_by_function(function: Any, holder: Any) -> Iterator[Held]:
-    # Upstream's decorators and our wrappers are closures. Their globals would lead everywhere.
+    # Upstream's decorators and our wrappers are closures that say what they wrap. All else that
+    # they hold would lead everywhere.
     is_known = is_upstreams(function) or is_ours(function)
     names = frozenset() if is_known else _names_in(function)
     for cell in function.__closure__ or ():
@@ -117,7 +118,8 @@ def _held_by_function(function: Any, holder: Any) -> Iterator[Held]:
             contents = cell.cell_contents
         except ValueError:  # an empty cell
             continue
-        yield Held(contents, functools.partial(setattr, cell, "cell_contents"), names)
+        if not is_known or contents is vars(function).get("__wrapped__", contents):
+            yield Held(contents, functools.partial(setattr, cell, "cell_contents"), names)
     if not is_known:
         found = function.__globals__
         for name in sorted(names & found.keys()):

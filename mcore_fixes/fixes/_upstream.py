@@ -4,6 +4,7 @@ from __future__ import annotations
 
 MEGATRON_LM = "https://github.com/NVIDIA/Megatron-LM"
 LAYERS = "megatron.core.tensor_parallel.layers"
+SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 TE_LAYERS = "megatron.core.extensions.transformer_engine"
 
 

@@ -78,6 +78,8 @@ def _prove(row: Row, fix: Fix, hosts: list[Host], placement: Placement, deadline
     row = row._replace(right=_show(about["right"]), backend=about["backend"] or placement.backend)
     if about["ranks"] > placement.most_ranks:
         return row._replace(note=f"it needs {about['ranks']} ranks; give torchrun more")
+    if placement.backend == "gloo":
+        deadline = min(deadline, about["deadline"] or deadline)
     for host in hosts:
         host.start_running(about["ranks"], deadline)
     without, with_fix = (placement.share(host.wait_for_results(deadline)) for host in hosts)

@@ -46,6 +46,7 @@ def install() -> None:
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
     for name in FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name), "device"))
+    torch.histc = _also_of_integers(torch.histc)
     torch.baddbmm = _safe_at_beta_zero(torch.baddbmm)
 
     torch.autocast.__init__ = _on_cpu(torch.autocast.__init__, "device_type")
@@ -88,6 +89,13 @@ def _named_as_on_cuda(type_: Callable[..., Any]) -> Callable[..., Any]:
         on_cpu = (each.replace("cuda.", "") if isinstance(each, str) else each for each in args)
         result = type_(tensor, *on_cpu, **kwargs)
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    return like_cuda
+
+
+def _also_of_integers(histc: Callable[..., Any]) -> Callable[..., Any]:
+    def like_cuda(values: Any, *args: Any, **kwargs: Any) -> Any:
+        return histc(values.double(), *args, **kwargs).to(values.dtype)
 
     return like_cuda
 

@@ -8,13 +8,10 @@ and with one it starts CUDA, which does not survive a fork.
 from __future__ import annotations
 
 import builtins
-import enum
 import importlib
 import os
-import re
 import sys
 from importlib.machinery import ExtensionFileLoader
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -33,16 +30,20 @@ KERNELS = (
     "transformer_engine.pytorch.optimizers",
 )
 EXTENSION = "transformer_engine_torch"
-DTYPES = b"kByte kInt32 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat4E2M1"
 
 unusable: str | None = None  # why an installed Transformer Engine is hidden
 
 
 class _AnyAttribute(type):
+    @property
+    def __members__(cls) -> dict[str, Any]:
+        """Transformer Engine checks that an enum has the very members that it has asked for."""
+        return {name: value for name, value in vars(cls).items() if not name.startswith("_")}
+
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        setattr(cls, name, len(vars(cls)))  # as a member of an enum
+        setattr(cls, name, len(cls.__members__))  # as a member of an enum
         return getattr(cls, name)
 
 
@@ -59,8 +60,7 @@ class _Extension(ModuleType):
 def install() -> None:
     global unusable
     builtins.__import__ = _without_kernels(builtins.__import__)
-    folder = projects.folder("transformer-engine")
-    if folder is None:
+    if projects.folder("transformer-engine") is None:
         return
     os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_FRAMEWORK="pytorch", TRITON_INTERPRET="1")
     os.environ.pop("NVTE_RELEASE_BUILD", None)
@@ -70,12 +70,6 @@ def install() -> None:
     wrapt.register_post_import_hook(_believe_in_cuda, "transformer_engine.pytorch.module.base")
     wrapt.register_post_import_hook(_plain_router, "megatron.core.transformer.moe.moe_utils")
     try:
-        # Its Python checks that the library has the very dtypes that it names.
-        named = re.findall(
-            rb"tex\.DType\.(k\w{2,})", Path(folder, "pytorch/constants.py").read_bytes()
-        )
-        dtypes = dict.fromkeys(name.decode() for name in [*named, *DTYPES.split()])
-        vars(sys.modules[EXTENSION])["DType"] = enum.IntEnum("DType", list(dtypes))
         with mock.patch.object(ExtensionFileLoader, "create_module", _create):
             importlib.import_module("transformer_engine.pytorch")
     except Exception as error:

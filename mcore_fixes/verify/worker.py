@@ -63,6 +63,7 @@ def load(fix_id: str, project: str) -> Result:
         "right": module.RIGHT,
         "ranks": module.RANKS,
         "backend": getattr(module, "BACKEND", None),
+        "deadline": getattr(module, "DEADLINE", None),
         "note": getattr(module, "NOTE", None),
         "status": hooks.status()[fix_id],
     }

@@ -57,7 +57,7 @@ def import_plugin(**variables):
     return logged
 
 
-def results_on_ranks(work, size=2, backend="gloo", deadline=120):
+def results_on_ranks(work, size=2, backend="gloo", deadline=60):
     with tempfile.TemporaryDirectory() as folder:
         seats = Placement().seats(size, folder)
         return launch(partial(worker.take_seat, backend), work, seats, deadline)

@@ -43,7 +43,9 @@ def test_same_bits_as_the_unfixed_run(fix, project, tmp_path):
             return seen, writes.names, mcore_fixes.status()[fix.id]
 
         backend = None if getattr(reproducer, "BACKEND", None) else "gloo"
-        results = results_on_ranks(work, reproducer.RANKS, backend)
+        results = results_on_ranks(
+            work, reproducer.RANKS, backend, getattr(reproducer, "DEADLINE", 60)
+        )
         return results, "".join(log.read_text() for log in tmp_path.glob(f"{name}-*"))
 
     unfixed, _ = run("off", MCORE_FIXES_DISABLE="all")
@@ -53,7 +55,13 @@ def test_same_bits_as_the_unfixed_run(fix, project, tmp_path):
     )
     assert [r.kind for r in observed] == [r.kind for r in unfixed]
     if all(result.kind == "value" for result in unfixed):
-        assert [r.content[:2] for r in observed] == [r.content[:2] for r in unfixed]
+        for (seen, writes, _), (expected, plain, _) in zip(
+            *([r.content for r in rs] for rs in (observed, unfixed))
+        ):
+            assert seen == expected
+            assert [w for w in writes if "c10d" in w] == [w for w in plain if "c10d" in w]
+            rest = iter(writes)  # which may also hold a probe's, on values of its own
+            assert all(write in rest for write in plain)
         states = [result.content[2] for result in observed]
         assert all(s["state"] == "disabled" and "only observes" in s["reason"] for s in states)
         assert fix.observable or "cannot be observed" in states[0]["reason"]

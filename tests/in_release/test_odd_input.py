@@ -42,7 +42,7 @@ def test_every_wrapper_passes_odd_arguments_through():
     def work():
         import_plugin()
         for target, place in PLACES:
-            calls = []
+            calls, odd = [], None
 
             def recorder(*args, **kwargs):
                 calls.append((args, kwargs))  # noqa: B023
@@ -52,6 +52,7 @@ def test_every_wrapper_passes_odd_arguments_through():
             if not layers.is_ours(states.unbound(value)):
                 continue
             wrapper = target.wrap(recorder)
+            calls.clear()  # of a probe
             for odd in odd_values():
                 args = (odd,) * max(len(place.positional), 1)
                 kwargs = dict.fromkeys([*place.keywords, "unknown"], odd)

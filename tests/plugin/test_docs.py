@@ -1,5 +1,6 @@
 """The docs, the patches' headers and the files of each fix, against its declaration."""
 
+import ast
 import email
 import re
 
@@ -8,6 +9,7 @@ import pytest
 from mcore_fixes import bundle
 from mcore_fixes.bundle import export
 from mcore_fixes.engine import states
+from mcore_fixes.fix import Fix
 from mcore_fixes.releases import TESTED
 from tools import docs, environments, results, selection
 
@@ -27,6 +29,13 @@ def test_fix_has_all_its_parts(fix):
     assert "mcore_fixes" not in export.test_of(fix).read_text()
     entry = (ROOT / "docs" / docs.page_of(fix.area)).read_text().partition(docs.facts(fix))[2]
     assert entry.partition("\n## ")[0].strip(), "write its paragraph in the catalogue"
+
+
+@each_fix
+def test_trigger_is_a_condition_of_its_own(fix):
+    assert fix.trigger != Fix.trigger
+    calls = [node for node in ast.walk(ast.parse(fix.trigger)) if isinstance(node, ast.Call)]
+    assert {call.func.id for call in calls} <= {"release", "transformer_engine", "depends"}
 
 
 @each_fix

@@ -34,16 +34,21 @@ class Utils:
     def initialize_model_parallel(cls, *sizes, **options):
         from megatron.core import parallel_state
 
-        parallel_state.destroy_model_parallel()
+        cls.forget_groups()
         cls.initialize_distributed()
         with mock.patch.object(dist, "new_group", _shared_group):
             parallel_state.initialize_model_parallel(*sizes, **options)
 
     @staticmethod
-    def destroy_model_parallel():
+    def forget_groups():
         from megatron.core import parallel_state
 
-        parallel_state.destroy_model_parallel()
+        with mock.patch.object(dist, "destroy_process_group"):  # some releases would, with a few
+            parallel_state.destroy_model_parallel()
+
+    @classmethod
+    def destroy_model_parallel(cls):
+        cls.forget_groups()
         if dist.is_initialized():
             dist.barrier(
                 device_ids=[torch.cuda.current_device()] if torch.cuda.is_available() else None

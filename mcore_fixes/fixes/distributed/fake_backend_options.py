@@ -99,4 +99,5 @@ FIX = Fix(
     bug=None,
     upstream="pending",
     every_rank=False,
+    trigger="fake_process_group and (high_priority_stream_groups or nccl_communicator_config_path)",
 )

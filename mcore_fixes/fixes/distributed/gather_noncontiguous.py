@@ -26,4 +26,5 @@ FIX = Fix(
     affected={"torch": Releases("1.13", "2.8")},
     bug="https://github.com/pytorch/pytorch/pull/159549",
     upstream="gloo is fixed; on NCCL, torch 2.9 raises for the input and 2.16 for gather_list",
+    trigger="depends('code that gathers a non-contiguous tensor')",
 )

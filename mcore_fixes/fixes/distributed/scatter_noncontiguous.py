@@ -40,4 +40,5 @@ FIX = Fix(
     affected={"torch": Releases("1.13")},
     bug="https://github.com/pytorch/pytorch/issues/24836",
     upstream="pending; on NCCL, torch 2.16 raises",
+    trigger="depends('code that scatters a non-contiguous tensor')",
 )

@@ -43,9 +43,13 @@ FIX = Fix(
     symptom="Megatron-FSDP fails with 'DTensor chunk metadata' assertions on the fake backend",
     example="On a fake group of 4 with shards of 2, 2, 2 and 4 rows, rank 3 raises "
     "AssertionError. Every rank should pass.",
-    targets=[Target(wrap, f"{m}:validate_uneven_dtensor(dtensor)") for m in UNEVEN_DTENSOR],
+    targets=[
+        Target(wrap, f"{m}:validate_uneven_dtensor(dtensor)", innermost=True)
+        for m in UNEVEN_DTENSOR
+    ],
     affected={"megatron-core": Releases("0.14"), "megatron-fsdp": Releases("0.1")},
     bug=f"{MEGATRON_LM}/pull/3686",
     upstream="pending; the skip in megatron-core 0.17 and megatron-fsdp 0.4 is incomplete",
     every_rank=False,
+    trigger="use_megatron_fsdp and fake_process_group",
 )

@@ -60,4 +60,5 @@ FIX = Fix(
     upstream="fixed in megatron-core 0.17 and megatron-fsdp 0.4",
     observable=False,
     upstream_commit="773c113919cf3f335b45f24ac1d7772ce79c9389",
+    trigger="use_megatron_fsdp and depends('ranks that order their state dicts differently')",
 )

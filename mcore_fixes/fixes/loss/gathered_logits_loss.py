@@ -76,4 +76,6 @@ FIX = Fix(
     bug=f"{MEGATRON_LM}/issues/7452",
     upstream="pending",
     limit=LIMIT,
+    trigger="tensor_model_parallel_size > 1 and depends('parallel_output=False or "
+    "runtime_gather_output')",
 )

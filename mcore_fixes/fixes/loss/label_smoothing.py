@@ -79,4 +79,5 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.5")},
     bug=f"{MEGATRON_LM}/issues/737",
     upstream="pending",
+    trigger="tensor_model_parallel_size > 1 and depends('a loss with label smoothing')",
 )

@@ -67,4 +67,7 @@ FIX = Fix(
     affected={PROJECT: AFFECTED},
     bug="https://github.com/NVIDIA/TransformerEngine/pull/2402",
     upstream="fixed in Transformer Engine 2.11",
+    trigger="cross_entropy_loss_fusion and cross_entropy_fusion_impl == 'te' and "
+    "(micro_batch_size > 1 or transformer_engine('2.2', '2.7')) and depends('tokens of "
+    "unequal weight')",
 )

@@ -78,11 +78,17 @@ FIX = Fix(
         Target(
             wrap_copy,
             f"{LAYERS}:copy_tensor_model_parallel_attributes(destination_tensor, source_tensor)",
+            innermost=True,
         ),
-        Target(wrap_question, f"{LAYERS}:param_is_not_tensor_parallel_duplicate(param)"),
+        Target(
+            wrap_question, f"{LAYERS}:param_is_not_tensor_parallel_duplicate(param)", innermost=True
+        ),
     ],
     affected={"megatron-core": Releases("0.10", "0.18")},
     bug=f"{MEGATRON_LM}/pull/5916",
     upstream="fixed in megatron-core 0.19",
     upstream_commit="cd4afffa648426a959dc7cb1e24b5ce7d0c3ff54",
+    trigger="num_experts and (tensor_model_parallel_size > 1 and moe_grouped_gemm and "
+    "transformer_engine('2.13') or add_bias_linear and expert_tensor_parallel_size != "
+    "tensor_model_parallel_size and expert_model_parallel_size > 1)",
 )

@@ -6,7 +6,6 @@ from typing import Any
 
 NEMO_HANG = "https://github.com/NVIDIA/NeMo/issues/6396"
 P2P = "megatron.core.pipeline_parallel.p2p_communication"
-SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 _MESSAGE = "tensor_send_next, tensor_send_prev, tensor_shape"
 COMMUNICATE = (
     f"{P2P}:_communicate(*, {_MESSAGE}, config)",

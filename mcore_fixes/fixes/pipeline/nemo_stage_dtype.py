@@ -69,4 +69,6 @@ FIX = Fix(
     affected={"nemo-toolkit": Releases("1.15", "1.20")},
     bug=NEMO_HANG,
     upstream="pending; from NeMo 1.21 the same fault is pipeline-dtype's to cure",
+    trigger="pipeline_model_parallel_size > 1 and (bf16 or fp16) and not bias_dropout_fusion and "
+    "depends('the transformer of NeMo 1')",
 )

@@ -70,4 +70,6 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.3")},
     bug=NEMO_HANG,
     upstream="pending",
+    trigger="pipeline_model_parallel_size > 1 and depends('a stage whose output is not of "
+    "pipeline_dtype')",
 )

@@ -127,4 +127,6 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.8", "0.19")},
     bug=f"{MEGATRON_LM}/issues/1450",
     upstream="fixed in megatron-core 0.20",
+    trigger="pipeline_model_parallel_size == 2 and virtual_pipeline_model_parallel_size and "
+    "(batch_p2p_comm or variable_seq_lengths and depends('sequences of unequal length'))",
 )

@@ -17,7 +17,8 @@ from typing import Any
 from ...engine import layers
 from ...engine.gate import acts, inspection, stand_back
 from ...fix import Fix, Function, Releases, Target
-from ._messages import COMMUNICATE, P2P, SCHEDULES
+from .._upstream import SCHEDULES
+from ._messages import COMMUNICATE, P2P
 
 ID = "pipeline-shape"
 PIPELINING = f"{SCHEDULES}:forward_backward_pipelining"
@@ -177,4 +178,6 @@ FIX = Fix(
     bug=None,
     upstream="pending",
     every_rank=False,
+    trigger="pipeline_model_parallel_size > 1 and not variable_seq_lengths and depends('a batch "
+    "of another shape than configured')",
 )

@@ -50,4 +50,6 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.5")},
     bug=None,
     upstream="pending",
+    trigger="add_bias_linear and depends('a frozen weight next to a trainable bias, in the local "
+    "layers')",
 )

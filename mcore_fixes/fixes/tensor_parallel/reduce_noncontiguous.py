@@ -12,6 +12,7 @@ from typing import Any
 from ...engine import layers
 from ...engine.gate import acts, inspection
 from ...fix import Fix, Function, NotNeeded, Releases, Target
+from .._backends import SilentGroup
 from .._tensors import needs_copy
 from .._upstream import MEGATRON_LM
 
@@ -44,17 +45,6 @@ def _loses_its_sum(tensor: Any, group: Any) -> bool:
     return bool(parallel_state.get_tensor_model_parallel_world_size() > 1)
 
 
-class _SilentGroup:
-    def size(self) -> int:
-        return 2
-
-    def allreduce(self, *args: Any) -> Any:
-        return self  # as the handle too
-
-    def wait(self) -> None:
-        pass
-
-
 def _returns_the_reduced_copy(original: Function) -> bool:
     """Probe with a group that sends nothing. The wrapper would be harmless, but cry wolf."""
     if layers.is_upstreams(original):  # other people's code may use a real group instead
@@ -62,7 +52,7 @@ def _returns_the_reduced_copy(original: Function) -> bool:
             import torch
 
             tensor = torch.zeros(2, 2, device="cpu").t()
-            return bool(original(tensor, group=_SilentGroup()).is_contiguous())
+            return bool(original(tensor, group=SilentGroup(2)).is_contiguous())
     return False
 
 
@@ -76,4 +66,6 @@ FIX = Fix(
     bug=f"{MEGATRON_LM}/pull/5338",
     upstream="fixed in megatron-core 0.19",
     upstream_commit="60f338a9cd328e71b272c42d6723ebeabb51fef3",
+    trigger="tensor_model_parallel_size > 1 and depends('a model that reduces a non-contiguous "
+    "tensor')",
 )

@@ -3,7 +3,7 @@
 A reproducer has `RANKS`, `RIGHT` and `run()`, which is called on every rank and returns what
 that rank saw, or None if it has nothing to say. `BACKEND = "fake"` asks for no real process
 group. An optional `load(project)` returns `run`'s one argument, and an optional `NOTE` says what
-it could not check.
+it could not check. One whose fault is a hang sets `DEADLINE`, in seconds on gloo.
 """
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ... import projects
+from ...engine import layers
 from ...fixes.fsdp._packages import UNEVEN_DTENSOR
 
 DECIMALS = 3
@@ -25,6 +27,12 @@ def plain(tensor: Any) -> Any:
         return [plain(value) for value in values]
     rounded = round(float(values), DECIMALS)
     return int(rounded) if rounded.is_integer() else rounded
+
+
+def parameters_of(function: Any, name: str) -> Any:
+    """Of upstream's function, also where other code has wrapped it."""
+    own = next(layers.namesakes(function, name), layers.Held(function))
+    return inspect.signature(own.value).parameters
 
 
 def first_wrong(seen: list[Any], right: Any) -> Any:

@@ -26,7 +26,7 @@ def check_against_torch(shape, layout, group=None, reduce=False):
 
     size, rank = (group.size(), group.rank()) if group else (1, 0)
     local = whole.detach().chunk(size, -1)[rank].contiguous().requires_grad_()
-    loss = parallel_cross_entropy(local.clone(), labels, 0.0, reduce, group)
+    loss = parallel_cross_entropy(local.clone(), labels, 0.0, reduce, group).view(expected.shape)
     loss.backward(weights)
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(local.grad, whole.grad.chunk(size, -1)[rank])

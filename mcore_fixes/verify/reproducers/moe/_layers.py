@@ -39,7 +39,7 @@ def start(ep: int) -> Any:
 
 
 def row_layers(config: Any, bias: bool) -> Iterator[Any]:
-    """Each has one input and one output, and is under DDP."""
+    """Each has one input and one output, and comes with a model under DDP that holds it."""
     from megatron.core.distributed import DistributedDataParallelConfig
 
     options = {"config": config, "init_method": torch.nn.init.ones_, "bias": bias}
@@ -53,4 +53,6 @@ def row_layers(config: Any, bias: bool) -> Iterator[Any]:
             options["tp_group"] = parallel_state.get_expert_tensor_parallel_group()
         layers.append(te.TERowParallelGroupedLinear(1, 1, 1, **options))
     for layer in layers:
-        yield DistributedDataParallel(config, DistributedDataParallelConfig(), layer.cuda())
+        # Old optimizers insist on a dense parameter.
+        model = torch.nn.ModuleList([layer, torch.nn.Linear(1, 1, bias=False)]).cuda()
+        yield layer, DistributedDataParallel(config, DistributedDataParallelConfig(), model)

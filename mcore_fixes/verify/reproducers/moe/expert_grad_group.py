@@ -16,8 +16,8 @@ NOTE = _layers.NOTE
 
 def run() -> Any:
     seen = []
-    for model in _layers.row_layers(_layers.start(ep=1), bias=False):
-        [weight] = model.parameters()
+    for layer, model in _layers.row_layers(_layers.start(ep=1), bias=False):
+        [weight] = layer.parameters()
         weight.main_grad.fill_(10 ** dist.get_rank())
         model.finish_grad_sync()
         seen.append(plain(weight.main_grad.sum()))

@@ -18,8 +18,8 @@ NOTE = _layers.NOTE
 
 def run() -> Any:
     seen = []
-    for model in _layers.row_layers(_layers.start(ep=2), bias=True):
-        parameters = [p for p in model.parameters() if not p.allreduce]
+    for layer, model in _layers.row_layers(_layers.start(ep=2), bias=True):
+        parameters = [p for p in layer.parameters() if not p.allreduce]
         optimizer = get_megatron_optimizer(OptimizerConfig(lr=0, clip_grad=100), [model])
         for parameter in parameters:
             model.zero_grad_buffer()

@@ -8,11 +8,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from megatron.core import package_info
 from tests.unit_tests.test_utilities import Utils
 
 # Megatron-FSDP is also released on its own.
 PACKAGES = [pytest.param('megatron.core.distributed.fsdp.src.megatron_fsdp', id='embedded')]
-if importlib.util.find_spec('megatron_fsdp'):
+if importlib.util.find_spec('megatron_fsdp') and importlib.util.find_spec('megatron_fsdp.utils'):
     PACKAGES.append(pytest.param('megatron_fsdp', id='standalone'))
 DEVICE = 'cuda' if torch.cuda.is_available() else 'cpu'
 
@@ -64,6 +65,9 @@ class TestKeyOrder:
             package, shuffled({'args': arguments, 'a': self.dtensor(1), 'b': self.dtensor(2)})
         )
 
+    @pytest.mark.skipif(
+        package_info.MINOR >= 17, reason='from 0.17 the release itself sorts all keys by their text'
+    )
     def test_keys_whose_repr_differs_between_ranks_keep_their_order(self, package):
         keys = [torch.tensor(i if Utils.rank % 2 else 9 - i) for i in range(3)]
         self.check(package, {key: self.dtensor(i) for i, key in enumerate(keys)})

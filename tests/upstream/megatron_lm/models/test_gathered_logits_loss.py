@@ -77,7 +77,7 @@ class Adapter(torch.nn.Module):
         self.linear_in = tensor_parallel.ColumnParallelLinear(
             16, rank, config=layer.config, init_method=torch.nn.init.ones_, bias=False
         ).requires_grad_(False)
-        self.to_wrap = layer
+        self.to_wrap, self.gather_output = layer, layer.gather_output
 
     def forward(self, *args, **kwargs):
         return self.to_wrap(*args, **kwargs)

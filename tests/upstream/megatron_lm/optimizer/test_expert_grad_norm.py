@@ -54,7 +54,9 @@ def make_model(kind, tp, expert_tp, ep, bf16=False, sharded=False):
         **sizes,
     )
     ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=sharded)
-    return DistributedDataParallel(config, ddp_config, expert_layers(kind, config, bias=True))
+    dense = torch.nn.Linear(4, 4).cuda().to(config.params_dtype)
+    layers = torch.nn.ModuleList([expert_layers(kind, config, bias=True), dense])
+    return DistributedDataParallel(config, ddp_config, layers)
 
 
 @pytest.mark.filterwarnings('ignore:`sequence_parallel` is set')
@@ -66,11 +68,15 @@ class TestExpertGradNorm:
     def check(self, model, ep, **options):
         """All gradients of an expert are its number plus one."""
         optimizer = get_megatron_optimizer(OptimizerConfig(lr=0, clip_grad=1e6, **options), [model])
-        for parameter in model.parameters():
+        for parameter in model.module[0].parameters():
             parameter.main_grad.fill_(1 + parallel_state.get_expert_model_parallel_rank())
-        values = sum(16 if 'weight' in name else 4 for name, _ in model.named_parameters())
+        names = dict(model.module[0].named_parameters())
+        values = sum(16 if 'weight' in name else 4 for name in names)
         expected = (values * sum(n**2 for n in range(1, ep + 1))) ** 0.5
-        torch.testing.assert_close(float(optimizer.step()[1]), expected, rtol=1e-6, atol=0)
+        parts = getattr(optimizer, 'chained_optimizers', [optimizer])
+        assert not any(part.prepare_grads() for part in parts)
+        norm = sum(float(part.get_grad_norm()) ** 2 for part in parts) ** 0.5
+        torch.testing.assert_close(norm, expected, rtol=1e-6, atol=0)
 
     @pytest.mark.parametrize(
         'tp, expert_tp, ep', [(2, 1, 2), (2, 2, 1), (2, 2, 2), (4, 2, 2), (1, 2, 2), (1, 1, 2)]
