@@ -6,28 +6,38 @@ import os
 import sys
 import time
 
-from . import small_gpt  # first, for its stand-in
+from mcore_fixes import _oracle
+from mcore_fixes._oracle.case import Case
+from mcore_fixes.verify.placement import ON_GLOO
 
-# isort: split
-import torch
+from .oracle_cases import case_of
 
-MODELS = {"GPT": {}, "MoE": {"tensor_model_parallel_size": 1, "num_moe_experts": 4}}
+MODELS = {"GPT": "tp+pp", "MoE": "sp+pp+ep+etp1+alltoall+expert-bias+z-loss"}
 
 
-def serve(model: str, requests: int) -> None:
-    _, step = small_gpt.build(**MODELS[model])
+def serve(case: Case, requests: int) -> None:
+    import torch
+
+    from mcore_fixes._oracle import building, training
+
+    models, optimizer = building.build(case)
+    is_first = torch.distributed.get_rank() == 0
     while True:
-        goes_on = torch.tensor(torch.distributed.get_rank() == 0 and len(os.read(requests, 1)))
-        torch.distributed.all_reduce(goes_on := goes_on.int())
+        goes_on = torch.tensor(len(os.read(requests, 1)) if is_first else 0)
+        torch.distributed.all_reduce(goes_on)
         if not goes_on:
             return
         start = time.perf_counter()
-        step()
+        training.forward_and_backward(case, models, optimizer, 0)
+        optimizer.step()
         torch.distributed.barrier()
-        if torch.distributed.get_rank() == 0:
-            print("seconds", time.perf_counter() - start, flush=True)
+        if is_first:
+            print("\nseconds", time.perf_counter() - start, flush=True)
 
 
 if __name__ == "__main__":
+    os.environ.update(ON_GLOO, TORCHDYNAMO_DISABLE="1")
+    _oracle.prepare("gloo")
     lines = os.dup(0)  # multiprocessing closes the ranks' own
-    small_gpt.on_four_ranks(lambda: serve(sys.argv[1], lines))
+    chosen = {**case_of(MODELS[sys.argv[1]]), "hidden_size": 64, "seq_length": 32}
+    _oracle.on_ranks(chosen, lambda: serve(chosen, lines), deadline=3600)

@@ -7,16 +7,17 @@ from tools.environments import setup_of
 from .conftest import last_json
 
 
-@pytest.mark.parametrize("version", ["0.8.0", "0.21.0"])
+@pytest.mark.parametrize("version", ["0.16.1", pytest.param("0.21.0", marks=pytest.mark.beyond_ci)])
 def test_right_run_keeps_every_bit_and_gains_no_operation(version):
     setup = setup_of("megatron-core", version)
-    done = setup.run("-m", "tools.small_gpt")
-    without = last_json(setup.run("-m", "tools.small_gpt", MCORE_FIXES_DISABLE="all"))
+    job = "tests/integration/jobs/count_operations.py", "tp+pp", "sp+pp+moe+z-loss"
+    done = setup.run(*job, MCORE_FIXES_ENABLE="all")
+    without = last_json(setup.run(*job, MCORE_FIXES_DISABLE="all"))
     assert "mcore-fixes:" not in done.stderr
     for (kind, plain), (_, fixed) in zip(without, last_json(done)):
         assert kind == "value", plain
         assert plain["applied"] == [] and "pipeline-dtype" in fixed["applied"]
-        assert len(set(plain["weights"])) == 6, "each step should change the weights"
+        assert len(set(plain["weights"])) == 3, "each step should change the weights"
         assert fixed["weights"] == plain["weights"]
         assert {"synchronize", "c10d.allreduce_.default"} <= plain["operations"].keys()
         assert fixed["operations"] == plain["operations"]

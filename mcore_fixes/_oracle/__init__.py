@@ -1,0 +1,72 @@
+"""Trains Megatron's GPTModel under a parallel layout, and compares each step with one rank's.
+
+Private for now. `check` needs torch and megatron-core, and on gloo `prepare` has to come first.
+"""
+
+from __future__ import annotations
+
+import importlib
+import tempfile
+from functools import partial
+from typing import Any, Callable, NamedTuple
+
+from ..verify.launch import VALUE, Result, launch
+from ..verify.placement import Placement
+from .case import Case, reference_of, world_size
+
+DEADLINE = 120.0
+
+
+class Verdict(NamedTuple):
+    kind: str  # "agrees", "differs", "refused" (by Megatron's own checks) or "broke"
+    detail: str = ""
+    hits: frozenset[str] = frozenset()  # the fixes that met their fault, on any rank
+
+
+def prepare(backend: str) -> None:
+    """Load the frameworks, on gloo with the stand-ins for the GPU."""
+    if backend == "gloo":
+        importlib.import_module("mcore_fixes.verify.training_on_cpu").install()
+    importlib.import_module(f"{__name__}.training")
+
+
+def check(case: Case, backend: str = "gloo") -> Verdict:
+    from .compare import first_difference
+
+    with tempfile.TemporaryDirectory(prefix="mcore-fixes-") as folder:
+        runs = []
+        for each in (case, reference_of(case)):
+            results = on_ranks(each, partial(_on_a_rank, each, folder), backend)
+            failure = next((result for result in results if result.kind != VALUE), None)
+            if failure:
+                is_refusal = str(failure.content).startswith("Refused")
+                where = "" if each is case else "on one rank: "
+                return Verdict("refused" if is_refusal else "broke", f"{where}{failure.content}")
+            runs.append([result.content for result in results])
+    ranks, [reference] = runs
+    difference = first_difference(ranks, reference)
+    hits = frozenset(fix_id for rank in ranks for fix_id in rank.hits)
+    return Verdict("differs" if difference else "agrees", difference or "", hits)
+
+
+def on_ranks(
+    case: Case, work: Callable[[], Any], backend: str = "gloo", deadline: float = DEADLINE
+) -> list[Result]:
+    """Call `work` on as many ranks as the case needs."""
+    from ..verify import worker
+
+    size = world_size(case)
+    placement = Placement(backend, size)
+    meet = partial(worker.take_seat, backend, load_frameworks=partial(prepare, backend))
+    with tempfile.TemporaryDirectory(prefix="mcore-fixes-") as folder:
+        seats = [
+            seat._replace(environment={**placement.environment, **seat.environment})
+            for seat in placement.seats(size, folder)
+        ]
+        return launch(meet, work, seats, deadline, placement.start_method)
+
+
+def _on_a_rank(case: Case, folder: str) -> Any:
+    from .training import train
+
+    return train(case, folder)

@@ -1,0 +1,18 @@
+"""Checks each line of JSON on standard input as a case, and prints its verdict as one."""
+
+import json
+import os
+import sys
+
+from ..verify.placement import ON_GLOO
+from . import check, prepare
+
+if __name__ == "__main__":
+    backend = sys.argv[1] if sys.argv[1:] else "gloo"
+    os.environ.update(ON_GLOO if backend == "gloo" else {}, TORCHDYNAMO_DISABLE="1")
+    verdicts = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # the frameworks print there too
+    prepare(backend)
+    for line in sys.stdin:
+        kind, detail, hits = check(json.loads(line), backend)
+        print(json.dumps({"kind": kind, "detail": detail, "hits": sorted(hits)}), file=verdicts)

@@ -1,0 +1,151 @@
+"""A case's model, DDP and optimizer on this rank, wired as `megatron.training` wires them."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+import torch
+
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.enums import ModelType
+from megatron.core.models import backends
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.transformer import (
+    MLATransformerConfig,
+    TransformerConfig,
+    torch_norm,
+)
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe import moe_utils
+
+from . import layers, weights
+from .case import ARGUMENTS, DEFAULTS, Case, setting
+
+vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 needs the name even without TE
+# Without TE its classes are mocks, and these modules ask whether a layer is an instance of one.
+for _ending in ("multi_latent_attention", "inference_layers"):
+    for _module in [m for name, m in sys.modules.items() if name.endswith(_ending)]:
+        for _name, _value in list(vars(_module).items()):
+            if _name.endswith(("Linear", "Tensor")) and isinstance(_value, (mock.Mock, type(None))):
+                setattr(_module, _name, type(_name, (), {}))
+
+
+class Refused(Exception):
+    """Megatron does not accept the case."""
+
+
+def configs(case: Case) -> tuple[Any, Any, Any]:
+    """The model's, DDP's and the optimizer's, each with the fields that it has."""
+    values = {**DEFAULTS, "pipeline_dtype": torch.float32, **case}
+    if values.get("bf16"):
+        values.update(params_dtype=torch.bfloat16, pipeline_dtype=torch.bfloat16)
+    if values.get("gated_linear_unit"):
+        values["activation_func"] = torch.nn.functional.silu
+    model = MLATransformerConfig if values.get("multi_latent_attention") else TransformerConfig
+    kinds = model, DistributedDataParallelConfig, OptimizerConfig
+    fields = [{field.name for field in dataclasses.fields(kind)} for kind in kinds]
+    unknown = values.keys() - ARGUMENTS.keys() - set().union(*fields)
+    try:
+        if unknown:
+            raise ValueError(f"this release has no {', '.join(sorted(unknown))}")
+        made = [
+            kind(**{n: values[n] for n in values.keys() & own}) for kind, own in zip(kinds, fields)
+        ]
+    except (AssertionError, ValueError) as error:
+        raise Refused(error) from error
+    return made[0], made[1], made[2]
+
+
+def start(config: Any) -> None:
+    named = inspect.signature(parallel_state.initialize_model_parallel).parameters
+    sizes = {
+        name: getattr(config, name)
+        for name in named
+        if name.endswith("parallel_size") and hasattr(config, name)
+    }
+    try:
+        parallel_state.initialize_model_parallel(**sizes)
+    except RuntimeError as error:
+        raise Refused(error) from error
+    tensor_parallel.model_parallel_cuda_manual_seed(1)
+
+
+def _chunk(case: Case, config: Any, stage: int | None) -> Any:
+    spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, False, vp_stage=stage)
+    more = {}
+    if config.mtp_num_layers:
+        more["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False, stage)
+    model = GPTModel(
+        config,
+        spec,
+        setting(case, "vocab_size"),
+        setting(case, "seq_length"),
+        pre_process=parallel_state.is_pipeline_first_stage(False, stage),
+        post_process=parallel_state.is_pipeline_last_stage(False, stage),
+        share_embeddings_and_output_weights=not setting(
+            case, "untie_embeddings_and_output_weights"
+        ),
+        position_embedding_type=setting(case, "position_embedding_type"),
+        vp_stage=stage,
+        **more,
+    )
+    model.model_type = ModelType.encoder_or_decoder
+    for parameter in model.parameters():
+        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+    for name, module in model.named_modules():
+        if "local_experts" in name and name.endswith("linear_fc2"):
+            # The expert adds its bias in place, which at EP=1 raises, as the output is a view.
+            module.register_forward_hook(lambda _, __, output: (output[0].clone(), output[1]))
+    return model.cuda()
+
+
+def build(case: Case) -> tuple[list[Any], Any]:
+    """This rank's chunks under DDP, and their optimizer."""
+    config, ddp_config, optimizer_config = configs(case)
+    if not parallel_state.model_parallel_is_initialized():
+        start(config)
+    stages = config.virtual_pipeline_model_parallel_size
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(torch_norm.WrappedTorchNorm, "__new__", layers.norm))
+        if config.context_parallel_size > 1 or config.multi_latent_attention:
+            provider = backends.LocalSpecProvider
+            stack.enter_context(
+                mock.patch.object(provider, "core_attention", lambda _: layers.Attention)
+            )
+        try:
+            chunks = [
+                _chunk(case, config, stage) for stage in (range(stages) if stages else [None])
+            ]
+        except (AssertionError, ValueError) as error:
+            raise Refused(error) from error
+    for chunk in chunks:
+        weights.seed(chunk)
+    if config.bf16:
+        chunks = [Float16Module(config, chunk) for chunk in chunks]
+    models = [
+        DistributedDataParallel(config, ddp_config, chunk, disable_bucketing=index > 0)
+        for index, chunk in enumerate(chunks)
+    ]
+    optimizer = get_megatron_optimizer(optimizer_config, models)
+
+    def of_each(name: str) -> Any:
+        return [getattr(model, name) for model in models] if stages else getattr(models[0], name)
+
+    config.grad_scale_func, config.finalize_model_grads_func = (
+        optimizer.scale_loss,
+        finalize_model_grads,
+    )
+    if ddp_config.overlap_grad_reduce:
+        config.no_sync_func, config.grad_sync_func = of_each("no_sync"), of_each("start_grad_sync")
+    return models, optimizer

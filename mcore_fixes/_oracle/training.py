@@ -1,0 +1,131 @@
+"""Three steps on one rank, through Megatron's schedule, and a record of each."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Iterator
+
+import torch
+
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import get_attr_wrapped_model
+
+from ..engine import states
+from . import layers, weights
+from .building import build
+from .case import Case, setting
+from .compare import Record, Step
+
+STEPS = 3
+
+
+def batches(case: Case, step: int) -> Iterator[tuple[Any, ...]]:
+    """This rank's part of a global batch that depends on no layout."""
+    replicas, count = setting(case, "data_parallel_size"), setting(case, "num_microbatches")
+    shape = count, replicas, setting(case, "micro_batch_size"), setting(case, "seq_length")
+    generator = torch.Generator().manual_seed(step)
+    tokens, labels = torch.randint(setting(case, "vocab_size"), (2, *shape), generator=generator)
+    mask = torch.rand(shape, generator=generator) < (0.7 if setting(case, "uneven_masks") else 2)
+    group = parallel_state.get_context_parallel_group()
+    own = layers.positions_of(group.rank(), group.size(), shape[-1])
+    for index in range(count):
+        mine = (
+            t[index, parallel_state.get_data_parallel_rank()].cuda() for t in (tokens, labels, mask)
+        )
+        yield (*(each[:, own].contiguous() for each in mine), own.repeat(shape[2], 1))
+
+
+def forward(data: Iterator[Any], model: Any) -> Any:
+    tokens, labels, mask, positions = next(data)
+
+    def loss(losses: Any) -> Any:
+        total, count = (losses.float() * mask).sum(), mask.sum().int()
+        return total, count, (total.item(), count.item())
+
+    future = torch.ones(1, 1, *[tokens.size(1)] * 2, device=tokens.device).triu(1).bool()
+    return model(tokens, positions, future, labels=labels, loss_mask=mask.float()), loss
+
+
+def forward_and_backward(case: Case, models: list[Any], optimizer: Any, step: int) -> Any:
+    for model in models:
+        model.zero_grad_buffer()
+    optimizer.zero_grad()
+    return get_forward_backward_func()(
+        forward_step_func=forward,
+        data_iterator=[batches(case, step) for _ in models],
+        model=models,
+        num_microbatches=setting(case, "num_microbatches"),
+        seq_length=setting(case, "seq_length"),
+        micro_batch_size=setting(case, "micro_batch_size"),
+    )
+
+
+def _bare(model: Any) -> Any:
+    return get_attr_wrapped_model(model, "decoder", return_model_obj=True)
+
+
+def _values(piece: weights.Piece, tensor: Any, valid: range | None = None) -> Any:
+    own = (
+        slice(None) if valid is None else (valid.start <= piece.local) & (piece.local < valid.stop)
+    )
+    values = tensor.detach().flatten().cpu()[piece.local[own]]
+    return piece.key, piece.in_whole[own].numpy(), values.double().numpy()
+
+
+def _reduced_range(optimizer: Any, parameter: Any) -> range | None:
+    """The distributed optimizer reduces only a rank's own range of each gradient."""
+    parts = [each for each in optimizer.chained_optimizers if hasattr(each, "model_param_gbuf_map")]
+    for part in parts:
+        if parameter in part.model_param_gbuf_map:
+            own = part._get_model_param_range_map(parameter)["param"]
+            return range(own.start, own.end)
+    return range(0) if parts else None
+
+
+def _resumed(case: Case, models: list[Any], optimizer: Any, folder: str) -> tuple[list[Any], Any]:
+    metadata = {**weights.metadata(), "distrib_optim_sharding_type": "dp_reshardable"}
+
+    def state(models: list[Any], optimizer: Any, **loading: bool) -> Any:
+        of_models = {
+            str(i): _bare(m).sharded_state_dict(metadata=metadata) for i, m in enumerate(models)
+        }
+        of_optimizer = optimizer.sharded_state_dict(of_models, metadata=metadata, **loading)
+        return {**of_models, "optimizer": of_optimizer}
+
+    os.makedirs(checkpoint := os.path.join(folder, "checkpoint"), exist_ok=True)
+    torch.distributed.barrier()
+    dist_checkpointing.save(state(models, optimizer), checkpoint)
+    torch.distributed.barrier()
+    models, optimizer = build(case)
+    # torch's Adam has no state to load into until it has taken a step.
+    forward_and_backward(case, models, optimizer, STEPS)
+    optimizer.step()
+    loaded = dist_checkpointing.load(state(models, optimizer, is_loading=True), checkpoint)
+    for index, model in enumerate(models):
+        _bare(model).load_state_dict(loaded[str(index)])
+    optimizer.load_state_dict(loaded["optimizer"])
+    return models, optimizer
+
+
+def train(case: Case, folder: str) -> Record:
+    models, optimizer = build(case)
+    steps = []
+    for step in range(STEPS):
+        if step == setting(case, "resume_after"):
+            models, optimizer = _resumed(case, models, optimizer, folder)
+        pieces = [piece for model in models for piece in weights.pieces_of(_bare(model))]
+        losses = forward_and_backward(case, models, optimizer, step)
+        gradients = [
+            _values(piece, piece.tensor.main_grad, _reduced_range(optimizer, piece.tensor))
+            for piece in pieces
+            if piece.tensor.requires_grad
+        ]
+        norm = optimizer.step()[1]
+        if setting(case, "overlap_param_gather"):
+            for model in models:
+                model.start_param_sync(force_sync=True)
+        updated = [_values(piece, piece.tensor) for piece in pieces]
+        counted = losses if parallel_state.get_tensor_model_parallel_rank() == 0 else []
+        steps.append(Step(counted, gradients, float(norm), updated))
+    return Record(steps, sorted(+states.hits))

@@ -1,0 +1,112 @@
+"""What whole training steps need beyond `cuda_on_cpu`: more of CUDA, and what gloo lacks."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+import wrapt
+
+from . import cuda_on_cpu
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.record = self.wait = self.synchronize = lambda *args, **kwargs: None
+
+
+class _CpuTorch:
+    """For a module that calls torch.device("cuda", index). The type itself cannot be replaced."""
+
+    def device(self, *args: Any) -> Any:
+        return torch.device("cpu")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+@functools.lru_cache(maxsize=None)  # once is enough
+def install() -> None:
+    cuda_on_cpu.install()
+    torch.cuda.Event = Event
+    cuda_on_cpu.Stream.record_event = lambda self, event=None: Event()  # type: ignore[attr-defined]
+    torch.Tensor.record_stream = lambda self, stream: None
+    torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
+    torch.cuda.manual_seed = torch.cuda.manual_seed_all = lambda seed: None
+    torch.cuda.get_rng_state = lambda device=None: torch.get_rng_state()
+    for name in ("empty", "tensor", "zeros"):
+        setattr(torch, name, _unpinned(getattr(torch, name)))
+    wrapt.register_post_import_hook(_cpu_generator, "megatron.core.tensor_parallel.random")
+    rotary = "megatron.core.models.common.embeddings.rotary_pos_embedding"
+    wrapt.register_post_import_hook(lambda module: setattr(module, "torch", _CpuTorch()), rotary)
+
+    c10d = dist.distributed_c10d
+    dist.isend = c10d.isend = _detached(dist.isend)
+    dist.all_reduce = _with_average(dist.all_reduce)
+    dist.all_to_all_single = _with_lists(dist.all_to_all_single)
+    dist.all_gather, dist.reduce_scatter = _unequal_all_gather(dist.all_gather), _reduce_scatter
+
+
+def _unpinned(factory: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(factory)
+    def unpinned(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Any:
+        return factory(*args, **kwargs)
+
+    return unpinned
+
+
+def _cpu_generator(random: Any) -> None:
+    random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+
+
+def _detached(isend: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron frees a sent output's memory while gloo still reads it."""
+
+    @functools.wraps(isend)
+    def send(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return isend(tensor.detach(), *args, **kwargs)
+
+    return send
+
+
+def _with_average(all_reduce: Callable[..., Any]) -> Callable[..., Any]:
+    def averaging(
+        tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, **kwargs: Any
+    ) -> Any:
+        if op == dist.ReduceOp.AVG:
+            tensor, op = tensor.div_(dist.get_world_size(group)), dist.ReduceOp.SUM
+        return all_reduce(tensor, op, group, **kwargs)
+
+    return averaging
+
+
+def _with_lists(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
+    def exchange(*args: Any, **kwargs: Any) -> Any:
+        for name in ("output_split_sizes", "input_split_sizes"):
+            if kwargs.get(name) is not None:
+                kwargs[name] = [int(size) for size in kwargs[name]]
+        return all_to_all(*args, **kwargs)
+
+    return exchange
+
+
+def _unequal_all_gather(all_gather: Callable[..., Any]) -> Callable[..., Any]:
+    def gather(outputs: Any, tensor: Any, group: Any = None, **kwargs: Any) -> Any:
+        if len({output.shape for output in outputs}) == 1:
+            return all_gather(outputs, tensor, group, **kwargs)
+        outputs[dist.get_rank(group)].data.copy_(tensor)
+        for source, output in zip(dist.get_process_group_ranks(group), outputs):
+            dist.broadcast(output.data, source, group)
+        return None
+
+    return gather
+
+
+def _reduce_scatter(output: Any, inputs: Any, group: Any = None) -> None:
+    """Of pieces that may be unequal."""
+    whole = torch.cat(inputs).detach()
+    dist.all_reduce(whole, group=group)
+    output.data.copy_(whole.split([len(each) for each in inputs])[dist.get_rank(group)])

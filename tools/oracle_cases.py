@@ -1,0 +1,68 @@
+"""The options that oracle cases are made of. A case is named by its options, joined with `+`."""
+
+from __future__ import annotations
+
+from mcore_fixes._oracle.case import Case
+
+_MOE: Case = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "add_bias_linear": False}
+_FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+OPTIONS: dict[str, Case] = {
+    "tp": {"tensor_model_parallel_size": 2},
+    "sp": {"tensor_model_parallel_size": 2, "sequence_parallel": True},
+    "pp": {"pipeline_model_parallel_size": 2},
+    "vpp": {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2},
+    "dp": {"data_parallel_size": 2},
+    "cp": {"context_parallel_size": 2},
+    "moe": _MOE,
+    "ep": {**_MOE, "expert_model_parallel_size": 2},
+    "etp1": {**_MOE, "expert_tensor_parallel_size": 1},
+    "etp2": {**_MOE, "expert_tensor_parallel_size": 2},
+    "alltoall": {**_MOE, "moe_token_dispatcher_type": "alltoall"},
+    "z-loss": {**_MOE, "moe_z_loss_coeff": 0.1},
+    "seq-aux": {**_MOE, "moe_router_load_balancing_type": "seq_aux_loss"},
+    "global-aux": {**_MOE, "moe_router_load_balancing_type": "global_aux_loss"},
+    "expert-bias": {
+        **_MOE,
+        "moe_router_enable_expert_bias": True,
+        "moe_router_score_function": "sigmoid",
+    },
+    "shared-expert": {**_MOE, "moe_shared_expert_intermediate_size": 8},
+    "biases": {"add_bias_linear": True},  # after the above, which turn them off
+    "swiglu": {"gated_linear_unit": True},
+    "gqa": {"num_query_groups": 2},
+    "qk-norm": {"qk_layernorm": True},
+    "untied": {"untie_embeddings_and_output_weights": True},
+    "mla": {
+        "multi_latent_attention": True,
+        "rope_type": "rope",
+        **dict.fromkeys(["q_lora_rank", "kv_lora_rank"], 8),
+        **dict.fromkeys(["qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"], 4),
+    },
+    "mtp": {"mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.5},
+    "recompute": _FULL,
+    "selective": {"recompute_granularity": "selective"},
+    "overlap-grad": {"overlap_grad_reduce": True, "bucket_size": 1000},
+    "overlap-p2p": {
+        "pipeline_model_parallel_size": 2,
+        "virtual_pipeline_model_parallel_size": 2,
+        "overlap_p2p_comm": True,
+        "batch_p2p_comm": False,
+        "deallocate_pipeline_outputs": True,
+    },
+    "dist-opt": {"use_distributed_optimizer": True},
+    "overlap-param": dict.fromkeys(
+        ["use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather"], True
+    ),
+    "per-token": {"calculate_per_token_loss": True},
+    "uneven": {"uneven_masks": True},
+    "resume": {"resume_after": 2},
+}
+
+
+def case_of(name: str) -> Case:
+    chosen = set(name.split("+")) - {""}
+    if chosen - OPTIONS.keys():
+        raise KeyError(f"{name} has options other than {', '.join(OPTIONS)}")
+    return {
+        k: v for option, fields in OPTIONS.items() if option in chosen for k, v in fields.items()
+    }

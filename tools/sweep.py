@@ -1,0 +1,114 @@
+"""Check seeded random cases with the oracle, and shrink each failure to its fewest options.
+
+    ./dev sweep megatron-core==0.16.1 [--cases N] [--seed N] [CASE ...]
+
+A case is its options joined with `+`, as in sp+ep+per-token: see tools/oracle_cases.py. The opt-in
+fixes are on, unless the environment says otherwise.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import os
+import random
+import subprocess
+import sys
+from collections import Counter
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator
+
+from mcore_fixes._oracle.case import world_size
+
+from . import environments
+from .oracle_cases import OPTIONS, case_of
+
+MOST_RANKS = 8
+FAILURES = ("differs", "broke")
+Oracle = Callable[[str], Any]
+
+
+@contextmanager
+def oracle(setup: environments.Setup, verbose: bool = False, **variables: str) -> Iterator[Oracle]:
+    """A function from a case's name to its verdict. The release is imported once."""
+    with subprocess.Popen(
+        [setup.base.interpreter(), "-m", "mcore_fixes._oracle"],
+        env={**setup.environment(), "MCORE_FIXES_ENABLE": "all", **variables},
+        cwd=environments.ROOT,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=None if verbose else subprocess.DEVNULL,
+        text=True,
+    ) as process:
+
+        @functools.lru_cache(maxsize=None)
+        def verdict(name: str) -> Any:
+            print(json.dumps(case_of(name)), file=process.stdin, flush=True)
+            answer = process.stdout and process.stdout.readline()
+            if not answer:
+                raise RuntimeError(f"the oracle died on {name!r}; --verbose shows why")
+            return json.loads(answer)
+
+        yield verdict
+
+
+def random_cases(seed: int) -> Iterator[str]:
+    chance = random.Random(seed)
+    while True:
+        chosen = chance.sample(list(OPTIONS), chance.randint(2, 7))
+        name = "+".join(option for option in OPTIONS if option in chosen)
+        case = case_of(name)
+        # Its reference has larger micro batches, which weight unevenly masked tokens otherwise.
+        is_comparable = not {"global-aux", "uneven"} <= set(chosen) or "per-token" in chosen
+        is_moe_without_sp = "tp" in chosen and "sp" not in chosen and "num_moe_experts" in case
+        if world_size(case) <= MOST_RANKS and is_comparable and not is_moe_without_sp:
+            yield name
+
+
+def shrunk(name: str, verdict: Oracle) -> str:
+    """The same kind of failure, with no option that it can do without."""
+    options = name.split("+")
+    for option in options:
+        fewer = "+".join(each for each in options if each != option)
+        if verdict(fewer)["kind"] == verdict(name)["kind"]:
+            return shrunk(fewer, verdict) if fewer else fewer
+    return name
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("release", type=environments.release, metavar="megatron-core==VERSION")
+    parser.add_argument("names", nargs="*", metavar="CASE", help="default: random ones")
+    parser.add_argument("--cases", type=int, default=200, help="that Megatron accepts")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--verbose", action="store_true", help="show the ranks' own output")
+    arguments = parser.parse_intermixed_args()
+    variables = {k: v for k, v in os.environ.items() if k.startswith("MCORE_FIXES_")}
+    kinds: Counter[str] = Counter()
+    smallest: dict[str, str] = {}
+    with oracle(
+        environments.setup_for(arguments.release), arguments.verbose, **variables
+    ) as verdict:
+        for name in arguments.names or random_cases(arguments.seed):
+            found = verdict(name)
+            kinds[found["kind"]] += 1
+            print(name, found["kind"], *found["hits"], found["detail"], flush=True)
+            if found["kind"] in FAILURES and not arguments.names:
+                # A known small failure inside it saves the search.
+                own = set(name.split("+"))
+                known = next((each for each in smallest if set(each.split("+")) <= own), None)
+                small = known or shrunk(name, verdict)
+                smallest[small] = verdict(small)["detail"]
+            if sum(kinds.values()) - kinds["refused"] == arguments.cases:
+                break
+    print(", ".join(f"{count} {kind}" for kind, count in kinds.items()))
+    for name, detail in smallest.items():
+        print(f"smallest: {name}: {detail}")
+    return int(any(kinds[kind] for kind in FAILURES))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
