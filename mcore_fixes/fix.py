@@ -102,7 +102,7 @@ class Fix:
     # When a run meets the fault: a Python expression over Megatron-LM's arguments, with
     # release(first, last), transformer_engine(first, last), and depends(what) for all else.
     trigger: str = "depends('anything')"
-    upstream_commit: str | None = None  # that made the change which our patch brings back
+    upstream_commit: str | None = None  # one or more, whose change our patch brings back
     every_rank: bool = True  # whether a rank without the plugin spoils the others' results
     limit: str | None = None  # what stays wrong while the fix is in force
     opt_in: bool = False  # it only observes, unless the user enables it

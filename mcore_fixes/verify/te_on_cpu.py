@@ -68,6 +68,7 @@ def install() -> None:
     sys.modules["transformer_engine.jax"] = None  # type: ignore[assignment]
     wrapt.register_post_import_hook(_load_no_library, "transformer_engine.common")
     wrapt.register_post_import_hook(_believe_in_cuda, "transformer_engine.pytorch.module.base")
+    wrapt.register_post_import_hook(_any_device, "transformer_engine.pytorch.cross_entropy")
     wrapt.register_post_import_hook(_plain_router, "megatron.core.transformer.moe.moe_utils")
     try:
         with mock.patch.object(ExtensionFileLoader, "create_module", _create):
@@ -111,6 +112,11 @@ def _believe_in_cuda(base: Any) -> None:
 
     base.TransformerEngineBaseModule.__init__ = __init__
     torch.cuda.get_device_properties = lambda device=None: SimpleNamespace(major=9, minor=0)
+
+
+def _any_device(cross_entropy: Any) -> None:
+    """From 2.21 its check of the input also wants a GPU, which the interpreter does not need."""
+    cross_entropy._validate_inputs = lambda *args, **kwargs: None
 
 
 def _plain_router(moe_utils: Any) -> None:

@@ -121,6 +121,7 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.8", "0.16", but=("0.12",))},
     bug=f"{MEGATRON_LM}/issues/1444",
     upstream="fixed in megatron-core 0.17",
+    upstream_commit="c7be214c67e84819fb9518eabc38d20ec7259655",
     limit="before 0.12 it takes one collective to find the fault, so it cannot be observed there",
     trigger="num_experts and pipeline_model_parallel_size > 1 and "
     "(release('0.8', '0.11') or mtp_num_layers) and depends('a stage without an MoE layer')",

@@ -14,7 +14,8 @@ from tests.unit_tests.test_utilities import Utils
 
 # Megatron-FSDP is also released on its own.
 PACKAGES = [pytest.param('megatron.core.distributed.fsdp.src.megatron_fsdp', id='embedded')]
-if importlib.util.find_spec('megatron_fsdp') and importlib.util.find_spec('megatron_fsdp.utils'):
+# By one of its modules, since a folder of Megatron-LM's tests has the same name.
+if all(map(importlib.util.find_spec, ['megatron_fsdp', 'megatron_fsdp.uneven_dtensor'])):
     PACKAGES.append(pytest.param('megatron_fsdp', id='standalone'))
 DEVICE = 'cuda' if torch.cuda.is_available() else 'cpu'
 
