@@ -49,7 +49,7 @@ from megatron.core.tensor_parallel.mappings import _reduce
 from megatron.core.transformer import TransformerConfig
 
 torch.distributed.P2POp, torch.distributed.batch_isend_irecv = lambda *a: None, lambda ops: []
-config = TransformerConfig(1, hidden_size=4, num_attention_heads=1, batch_p2p_sync=False)
+config = TransformerConfig(num_layers=1, hidden_size=4, num_attention_heads=1, batch_p2p_sync=False)
 config.pipeline_dtype, tensor = torch.float32, torch.ones(2, 2, 4)
 this, group = object.__new__(P2PCommunicator), types.SimpleNamespace(size=lambda: 1)
 vars(this).update(config=config, pp_group=None, prev_rank=0, next_rank=0)
