@@ -25,7 +25,11 @@ def test_right_run_keeps_every_bit_and_gains_no_operation(version):
 
 # 1.20 needs nemo-stage-dtype. Its torch cannot all-reduce bfloat16 on gloo, so it runs at TP=1.
 @pytest.mark.parametrize(
-    "version, tp, fix_id", [("1.23.0", 2, "pipeline-dtype"), ("1.20.0", 1, "nemo-stage-dtype")]
+    "version, tp, fix_id",
+    [
+        ("1.23.0", 2, "pipeline-dtype"),
+        pytest.param("1.20.0", 1, "nemo-stage-dtype", marks=pytest.mark.beyond_ci),
+    ],
 )
 def test_nemo_trains_with_the_settings_that_hung(version, tp, fix_id):
     def fit(*arguments):

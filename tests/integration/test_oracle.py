@@ -24,7 +24,7 @@ def setup_for(version):
     return setup_of("megatron-core", version)
 
 
-@pytest.mark.parametrize("version", ["0.16.1", "0.21.0"])
+@pytest.mark.parametrize("version", ["0.16.1", pytest.param("0.21.0", marks=pytest.mark.beyond_ci)])
 def test_every_step_agrees(version):
     with sweep.oracle(setup_for(version)) as verdict:
         found = {name: verdict(name) for name in AGREEING}

@@ -55,7 +55,6 @@ def pytest_in(setup, *arguments):
     [
         ("0.16.1", ""),
         ("0.9.0", "test_odd_input"),
-        ("0.21.0", "test_odd_input or test_ranks or order"),
         *(pytest.param(v, "", marks=pytest.mark.beyond_ci) for v in ("0.9.0", "0.12.3", "0.21.0")),
     ],
 )
