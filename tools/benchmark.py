@@ -15,7 +15,7 @@ from typing import Any
 from .check_patches import OFF, patched_copy
 from .environments import ROOT, Setup, setup_of
 
-ROUNDS = 100
+ROUNDS = 30
 # Two whole imports differ by far more than 1%, so these time our part inside one. What torch and
 # Megatron load in any case is loaded first, and counted as theirs.
 SHARED = """
