@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from . import projects
 
@@ -58,8 +59,7 @@ class Target:
         self.project = projects.owner(self.places[0].module)
 
 
-@dataclass(frozen=True)
-class Releases:
+class Releases(NamedTuple):
     """From `first` to `last`, or onwards if upstream still has the fault.
 
     "0.16" stands for all of that minor release, and "0.16.1" for one patch release.
@@ -83,6 +83,7 @@ class Releases:
         return f"{span}, except {', '.join(self.but)}" if self.but else span
 
 
+@functools.lru_cache(maxsize=None)
 def _compare(version: str, end: str) -> int:
     """Negative, zero or positive, going by as many numbers as `end` has."""
     bound = projects.parsed(end).release
@@ -106,7 +107,7 @@ class Fix:
     every_rank: bool = True  # whether a rank without the plugin spoils the others' results
     limit: str | None = None  # what stays wrong while the fix is in force
     opt_in: bool = False  # it only observes, unless the user enables it
-    observable: bool = True  # False if only a collective could tell whether a run meets the fault
+    observable: bool = True  # False if only a collective or a synchronisation could detect it
     area: str = ""  # the folder that it was found in
 
     @property

@@ -7,18 +7,14 @@ import importlib.util
 import os
 import re
 import sys
-from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
-from typing import TYPE_CHECKING
-
-from . import releases
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from packaging.version import Version
 
 
-@dataclass(frozen=True)
-class Project:
+class Project(NamedTuple):
     package: str
     version_file: str | None = "package_info.py"  # None if it asks its own package metadata
 
@@ -32,6 +28,7 @@ PROJECTS = {
 }
 
 
+@functools.lru_cache(maxsize=None)
 def owner_if_any(module: str) -> str | None:
     """The project that `module` belongs to."""
     inside = (name for name, p in PROJECTS.items() if f"{module}.".startswith(f"{p.package}."))
@@ -59,6 +56,8 @@ def minor(version: str) -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=None)
 def is_untested(project: str, version: str) -> bool:
+    from . import releases
+
     tested = [minor(each.version) for each in releases.TESTED if each.project == project]
     return not min(tested) <= minor(version) <= max(tested)
 

@@ -6,9 +6,8 @@ import functools
 import inspect
 import sys
 from contextlib import suppress
-from itertools import takewhile
 from types import ModuleType
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 import wrapt.importer
 
@@ -21,6 +20,8 @@ from .states import APPLIED, CHANGED, FAILED, NO_FUNCTION, NOT_NEEDED, Outcome
 # What to wrap, by module. A project's top package is here too, with nothing to wrap: once it is
 # loaded we can tell that a module we are waiting for does not exist.
 _plan: dict[str, list[tuple[Fix, Target, Place]]] = {}
+# These have thousands of modules, and import none of the frameworks above them.
+_BENEATH = ("torch.", "sympy.", "mpmath.", "numpy.", "triton.")
 
 
 def install(fixes: Sequence[Fix]) -> None:
@@ -80,26 +81,29 @@ def status() -> dict[str, dict[str, Any]]:
     The state is "waiting", "applied", "not needed", "disabled" or "failed".
     """
     catch_up()
-    states.failures(states.fixes.values())
-    found = {fix.id: states.of_fix(fix) for fix in states.fixes.values()}
     return {
         id_: {"state": o.state, "reason": o.reason, "hits": states.hits[id_]}
-        for id_, o in found.items()
+        for id_, o in states.of_all().items()
     }
 
 
 @functools.lru_cache(maxsize=None)
 def _hook_for(name: str) -> Any:
     def on_import(module: ModuleType) -> None:
-        # Only a module that this one imported, in a cycle, can hold an alias yet.
-        newer = takewhile(name.__ne__, reversed(list(sys.modules)))
         if sys.modules.get(name) is not None:  # a module can also be run without being registered
-            concerned = _patch([name], suspects=[name, *newer])
+            concerned = _patch([name], suspects=_loaded_since(name))
             states.enforce(dict.fromkeys([*concerned, *catch_up()]))
         else:
             _arm_again(name)
 
     return on_import
+
+
+def _loaded_since(name: str) -> Iterator[str]:
+    """Only the module itself, and one that it imported in a cycle, can hold an alias yet."""
+    names = list(sys.modules)
+    apart = tuple(prefix for prefix in _BENEATH if not name.startswith(prefix))
+    yield from (each for each in names[names.index(name) :] if not each.startswith(apart))
 
 
 def _arm_again(name: str) -> None:
@@ -139,14 +143,26 @@ def _patch(names: list[str], suspects: Iterable[str]) -> list[Fix]:
         _arm_again(name)
         module = states.hooked[name] = sys.modules[name]
         for fix, target, place in _plan[name]:
-            states.outcomes[place] = _wrap(module, fix, target, place, replaced)
-            concerned[fix] = None
-        for fix in states.fixes.values():
-            if any(projects.PROJECTS[project].package == name for project in fix.affected):
+            outcome = states.outcomes[place] = _wrap(module, fix, target, place, replaced)
+            # A wrapper that is in place can spoil nothing, and the package's hook is still to come.
+            if (
+                outcome.state != APPLIED
+                or not _is_loading(target.project)
+                or fix.id in states.halted
+            ):
                 concerned[fix] = None
+        for project in (key for key, each in projects.PROJECTS.items() if each.package == name):
+            concerned.update(
+                (fix, None) for fix in states.fixes.values() if project in fix.affected
+            )
     if replaced:
         _rebind(replaced, list(suspects))
     return list(concerned)
+
+
+def _is_loading(project: str) -> bool:
+    package = sys.modules.get(projects.PROJECTS[project].package)
+    return package is not None and states.is_importing(package)
 
 
 def _wrap(

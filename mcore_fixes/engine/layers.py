@@ -74,11 +74,25 @@ def takes(function: Any, place: Place, holder: Any = None) -> bool:
     if not place.positional and not place.keywords:
         return True
     own = next(namesakes(function, place.name.rpartition(".")[2], holder), Held(function))
-    parameters = inspect.signature(own.value).parameters.values()
-    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+    positional, keywords = _parameters(own.value)
     leading = positional[: len(place.positional)]
     return leading == place.positional and keywords.issuperset(place.keywords)
+
+
+def _parameters(function: Any) -> tuple[list[str], set[str]]:
+    """The names of those that may be positional, and of the keyword-only ones."""
+    function = inspect.unwrap(function)
+    if type(function) is FunctionType:  # `signature` takes ten times as long, in every import
+        code = function.__code__
+        names, count = code.co_varnames, code.co_argcount
+        return list(names[code.co_posonlyargcount : count]), set(
+            names[count:][: code.co_kwonlyargcount]
+        )
+    found = inspect.signature(function).parameters.values()
+    return (
+        [p.name for p in found if p.kind is p.POSITIONAL_OR_KEYWORD],
+        {p.name for p in found if p.kind is p.KEYWORD_ONLY},
+    )
 
 
 def _held_by(held: Held, holder: Any) -> Iterator[Held]:

@@ -30,8 +30,9 @@ def check_ranks(group: Any = None) -> None:
     if not dist.is_initialized():
         raise RuntimeError("Call torch.distributed.init_process_group before check_ranks.")
     hooks.catch_up()
-    failures = states.failures(states.fixes.values())
-    kinds = _exchange((_facts(), failures, settings.is_strict()), group)
+    outcomes = states.of_all()
+    failures = states.failures(outcomes)
+    kinds = _exchange((_facts(outcomes), failures, settings.is_strict()), group)
     found = differences((facts, ranks) for (facts, _, _), ranks in kinds)
     if found:
         raise RuntimeError(
@@ -69,17 +70,16 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _facts() -> Facts:
+def _facts(outcomes: dict[str, states.Outcome]) -> Facts:
     from .. import __version__
 
     facts = {"mcore-fixes": __version__}
     facts["disabled fixes"] = ",".join(sorted(states.disabled)) or "none"
     facts["fixes that only observe"] = ",".join(sorted(states.observing)) or "none"
-    for fix in states.fixes.values():
-        state = states.of_fix(fix).state
+    for fix_id, (state, _, _) in outcomes.items():
         # A stage that has not imported a module knows nothing about its fix, so it has no say.
         if state not in (states.WAITING, states.DISABLED):
-            facts[fix.id] = FAILED if state == states.FAILED else "fine"
+            facts[fix_id] = FAILED if state == states.FAILED else "fine"
     try:
         facts.update(_installed())
     except Exception as error:  # the other ranks are waiting for this one

@@ -43,37 +43,44 @@ outcomes: dict[Place, Outcome] = {}
 unimportable: dict[str, str] = {}  # by module: the error, where someone has tried
 
 
-def of_fix(fix: Fix) -> Outcome:
+def of_fix(fix: Fix, of_wrappers: Outcome | None = None) -> Outcome:
     caveat = "which does not turn off a source patch"
     if fix.id in disabled:
         return Outcome(DISABLED, f"turned off by {settings.DISABLE}, {caveat}")
-    outcome = _of_wrappers(fix)
+    outcome = _with_notes(fix, of_wrappers or _of_wrappers(fix))
     if fix.id not in observing:
         return outcome
     notes = [f"it only observes: {observing[fix.id]}, {caveat}"]
     if not fix.observable:
-        notes.append("this fault cannot be observed, as only a collective could detect it")
+        notes.append("this fault cannot be observed without a collective or a synchronisation")
     if outcome.state in (FAILED, NOT_NEEDED):
         notes.append(f"it would be {outcome.state}, and sees nothing: {outcome.reason}")
     return Outcome(DISABLED, "; ".join(notes))
 
 
+def _projects_of(fix: Fix) -> list[str]:
+    is_one = len(fix.affected) == 1
+    return [p for p in fix.affected if is_one or projects.folder(p)] or list(fix.affected)
+
+
 def _of_wrappers(fix: Fix) -> Outcome:
     try:
-        here = [project for project in fix.affected if projects.folder(project)] or fix.affected
-        found = [of_project(fix, project) for project in here]
-        outcome = _foremost(found, FAILED, APPLIED, WAITING, NOT_NEEDED)
-        notes = [outcome.reason]
-        if outcome.state == APPLIED:
-            notes += filter(None, [fix.limit, doubts.get(fix.id)])
-            for project in here:
-                version = projects.version(project)
-                if version is None:
-                    notes.append(f"the release of {project} is unknown")
-                elif projects.is_untested(project, version):
-                    notes.append(f"untested on {project} {version}")
+        found = [of_project(fix, project) for project in _projects_of(fix)]
+        return _foremost(found, FAILED, APPLIED, WAITING, NOT_NEEDED)
     except Exception as error:
         return Outcome(FAILED, f"looking at the installed code raised {describe(error)}")
+
+
+def _with_notes(fix: Fix, outcome: Outcome) -> Outcome:
+    notes = [outcome.reason]
+    if outcome.state == APPLIED:
+        notes += filter(None, [fix.limit, doubts.get(fix.id)])
+        for project in _projects_of(fix):
+            version = projects.version(project)
+            if version is None:
+                notes.append(f"the release of {project} is unknown")
+            elif projects.is_untested(project, version):
+                notes.append(f"untested on {project} {version}")
     return Outcome(outcome.state, "; ".join(notes))
 
 
@@ -117,22 +124,27 @@ def lacks_the_code(fix: Fix, project: str) -> bool:
     return not any(map(projects.has_module, fix.modules(project))) and bool(may_lack(fix, project))
 
 
-def failures(chosen: Iterable[Fix]) -> dict[str, str]:
-    """The reason of each that has failed, by id. A fix is all or nothing, so those stop acting."""
-    found = {}
-    for fix in (each for each in chosen if each.id not in disabled):
-        outcome = _of_wrappers(fix)
-        halted.discard(fix.id)
-        if outcome.state == FAILED and fix.id not in observing:
-            found[fix.id] = outcome.reason
-        # Also where the release excuses a missing target, and the others are wrapped.
-        if outcome.state in (FAILED, NOT_NEEDED):
-            halted.add(fix.id)
+def settle(chosen: Iterable[Fix]) -> dict[str, Outcome]:
+    """What became of each one's wrappers. A fix is all or nothing, so failed ones stop acting."""
+    found = {fix.id: _of_wrappers(fix) for fix in chosen if fix.id not in disabled}
+    halted.difference_update(found)
+    # Also where the release excuses a missing target, and the others are wrapped.
+    halted.update(id_ for id_, outcome in found.items() if outcome.state in (FAILED, NOT_NEEDED))
     return found
 
 
+def of_all() -> dict[str, Outcome]:
+    settled = settle(fixes.values())
+    return {fix.id: of_fix(fix, settled.get(fix.id)) for fix in fixes.values()}
+
+
+def failures(found: dict[str, Outcome]) -> dict[str, str]:
+    """The reason of each that has failed, by id."""
+    return {i: o.reason for i, o in found.items() if o.state == FAILED and i not in observing}
+
+
 def enforce(chosen: Iterable[Fix]) -> None:
-    report(failures(chosen), settings.is_strict())
+    report(failures(settle(chosen)), settings.is_strict())
 
 
 def report(reasons: dict[str, str], strict: bool) -> None:
@@ -201,6 +213,8 @@ def _if_unchanged(outcome: Outcome, module: Any, place: Place, target: Target) -
 
 def _foremost(found: list[Outcome], *order: str) -> Outcome:
     """The state that comes first in `order`, with all the reasons for it."""
+    if len(found) == 1:
+        return found[0]
     state = min((outcome.state for outcome in found), key=order.index)
     reasons = dict.fromkeys(outcome.reason for outcome in found if outcome.state == state)
     return Outcome(state, "; ".join(reasons))

@@ -6,18 +6,21 @@ An area's docstring is its title. None of these modules imports a framework unti
 from __future__ import annotations
 
 import importlib
-import pkgutil
+import os
 
 from ..fix import Fix
 
 
 def find() -> list[Fix]:
     found = []
-    for area in (each.name for each in pkgutil.iter_modules(__path__) if each.ispkg):
-        package = importlib.import_module(f"{__name__}.{area}")
-        for module in pkgutil.iter_modules(package.__path__):
-            if not module.name.startswith("_"):
-                fix = importlib.import_module(f"{package.__name__}.{module.name}").FIX
-                fix.area = area
-                found.append(fix)
+    for area in _public_names(__path__[0]):
+        for name in _public_names(os.path.join(__path__[0], area)):
+            fix = importlib.import_module(f"{__name__}.{area}.{name}").FIX
+            fix.area = area
+            found.append(fix)
     return found
+
+
+def _public_names(folder: str) -> list[str]:
+    names = {os.path.splitext(entry)[0] for entry in os.listdir(folder)}
+    return sorted(name for name in names if name.isidentifier() and not name.startswith("_"))
