@@ -17,11 +17,17 @@ from . import te_on_cpu
 FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
 
 
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.record = self.wait = self.synchronize = _nothing
+
+
 class Stream:
     """On the CPU all work is already in order."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.synchronize = self.wait_stream = self.wait_event = _nothing
+        self.record_event = Event
 
 
 class Device(str):
@@ -29,6 +35,16 @@ class Device(str):
 
     def __format__(self, spec: str) -> str:
         return "0"
+
+
+class _CpuTorch:
+    """For a module that calls torch.device("cuda", index). The type itself cannot be replaced."""
+
+    def device(self, *args: Any) -> Any:
+        return torch.device("cpu")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
 
 
 @functools.lru_cache(maxsize=None)  # once is enough
@@ -40,12 +56,16 @@ def install() -> None:
     cuda.synchronize = lambda device=None: None
     cuda.current_stream = lambda device=None: Stream()
     cuda.default_stream = lambda device=None: Stream()
-    cuda.Stream = Stream
+    cuda.Stream, cuda.Event = Stream, Event
+    torch.Tensor.record_stream = lambda self, stream: None
+    torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
     cuda.stream = lambda stream: contextlib.nullcontext()
+    cuda.get_rng_state = lambda device=None: torch.get_rng_state()
     cuda.is_current_stream_capturing = lambda: False
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
     for name in FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name), "device"))
+    torch.distributed._make_nccl_premul_sum = _premul_sum
     torch.histc = _also_of_integers(torch.histc)
     torch.baddbmm = _safe_at_beta_zero(torch.baddbmm)
 
@@ -63,6 +83,8 @@ def install() -> None:
         wrapt.register_post_import_hook(_one_random_stream, f"{package}.tensor_parallel.random")
     wrapt.register_post_import_hook(_no_cuda_compiler, "torch.utils.cpp_extension")
     wrapt.register_post_import_hook(_plain_layer_norm, "apex.normalization.fused_layer_norm")
+    rotary = "megatron.core.models.common.embeddings.rotary_pos_embedding"
+    wrapt.register_post_import_hook(lambda module: setattr(module, "torch", _CpuTorch()), rotary)
     te_on_cpu.install()
     # Afterwards, since it hides the built-in `type` from the annotations that those evaluate.
     torch.Tensor.type = _named_as_on_cuda(torch.Tensor.type)
@@ -77,6 +99,7 @@ def _on_cpu(function: Callable[..., Any], keyword: str) -> Callable[..., Any]:
     def on_cpu(*args: Any, **kwargs: Any) -> Any:
         if str(kwargs.get(keyword)).startswith("cuda"):
             kwargs[keyword] = "cpu"
+        kwargs.pop("pin_memory", None)
         return function(*("cpu" if type(a) is str and a == "cuda" else a for a in args), **kwargs)
 
     return on_cpu
@@ -91,6 +114,32 @@ def _named_as_on_cuda(type_: Callable[..., Any]) -> Callable[..., Any]:
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
     return like_cuda
+
+
+def _premul_sum(factor: float) -> float:
+    """NCCL's sum of scaled inputs, for Megatron-FSDP. The factor stands for the operation."""
+    _teach_premul_sum()
+    return float(factor)
+
+
+@functools.lru_cache(maxsize=None)
+def _teach_premul_sum() -> None:
+    dist = torch.distributed
+    all_reduce, reduce_scatter = dist.all_reduce, dist.reduce_scatter_tensor
+
+    def reduce(tensor: Any, op: Any = dist.ReduceOp.SUM, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(op, float):
+            tensor, op = tensor.mul_(op), dist.ReduceOp.SUM
+        return all_reduce(tensor, op, *args, **kwargs)
+
+    def scatter(
+        output: Any, input: Any, op: Any = dist.ReduceOp.SUM, *args: Any, **kwargs: Any
+    ) -> Any:
+        if isinstance(op, float):
+            input, op = input * op, dist.ReduceOp.SUM
+        return reduce_scatter(output, input, op, *args, **kwargs)
+
+    dist.all_reduce, dist.reduce_scatter_tensor = reduce, scatter
 
 
 def _also_of_integers(histc: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,6 +162,8 @@ def _safe_at_beta_zero(baddbmm: Callable[..., Any]) -> Callable[..., Any]:
 
 def _one_random_stream(module: Any) -> None:
     module.CudaRNGStatesTracker.fork = lambda self, *args, **kwargs: contextlib.nullcontext()
+    module._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    module._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
 
 
 def _no_cuda_compiler(module: Any) -> None:

@@ -1,8 +1,8 @@
 """Transformer Engine's and apex's Python without their compiled libraries, for CPU ranks.
 
 TE's layers can then be built and their gradients reduced, and its Triton kernels are interpreted.
-Its GEMMs and norms cannot run. An installed library is never loaded: without a driver that fails,
-and with one it starts CUDA, which does not survive a fork.
+Its norms and most GEMMs cannot run. An installed library is never loaded: without a driver that
+fails, and with one it starts CUDA, which does not survive a fork.
 """
 
 from __future__ import annotations
@@ -26,10 +26,10 @@ from ..engine.log import describe
 KERNELS = (
     "apex",
     "amp_C",
-    "fused_weight_gradient_mlp_cuda",
     "transformer_engine.pytorch.optimizers",
 )
 EXTENSION = "transformer_engine_torch"
+WGRAD = "fused_weight_gradient_mlp_cuda"
 
 unusable: str | None = None  # why an installed Transformer Engine is hidden
 
@@ -60,14 +60,20 @@ class _Extension(ModuleType):
 def install() -> None:
     global unusable
     builtins.__import__ = _without_kernels(builtins.__import__)
+    sys.modules[WGRAD] = ModuleType(WGRAD)
+    vars(sys.modules[WGRAD]).update(
+        wgrad_gemm_accum_fp32=_add_wgrad, wgrad_gemm_accum_fp16=_add_wgrad
+    )
     if projects.folder("transformer-engine") is None:
         return
     os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_FRAMEWORK="pytorch", TRITON_INTERPRET="1")
     os.environ.pop("NVTE_RELEASE_BUILD", None)
     sys.modules[EXTENSION] = _Extension(EXTENSION)
+    vars(sys.modules[EXTENSION]).update(get_cudnn_version=lambda: 0)
     sys.modules["transformer_engine.jax"] = None  # type: ignore[assignment]
     wrapt.register_post_import_hook(_load_no_library, "transformer_engine.common")
     wrapt.register_post_import_hook(_believe_in_cuda, "transformer_engine.pytorch.module.base")
+    wrapt.register_post_import_hook(_plain_linear, "transformer_engine.pytorch.module.linear")
     wrapt.register_post_import_hook(_any_device, "transformer_engine.pytorch.cross_entropy")
     wrapt.register_post_import_hook(_plain_router, "megatron.core.transformer.moe.moe_utils")
     try:
@@ -78,6 +84,18 @@ def install() -> None:
         for name in [name for name in sys.modules if name.startswith("transformer_engine")]:
             del sys.modules[name]
         sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+
+
+def name_missing_classes() -> None:
+    """Without TE its classes are mocks, and these modules ask whether a layer is an instance."""
+
+    def name(module: Any) -> None:
+        for key, value in list(vars(module).items()):
+            if key.endswith(("Linear", "Tensor")) and isinstance(value, (mock.Mock, type(None))):
+                setattr(module, key, type(key, (), {}))
+
+    for module in ("transformer.multi_latent_attention", "tensor_parallel.inference_layers"):
+        wrapt.register_post_import_hook(name, f"megatron.core.{module}")
 
 
 def _without_kernels(import_: Any) -> Any:
@@ -94,6 +112,27 @@ def _without_kernels(import_: Any) -> Any:
 def _create(loader: Any, spec: Any, create: Any = ExtensionFileLoader.create_module) -> Any:
     """Up to 2.3, `transformer_engine.pytorch` finds and loads the library by itself."""
     return sys.modules[spec.name] if spec.name == EXTENSION else create(loader, spec)
+
+
+def _add_wgrad(inputs: Any, gradients: Any, total: Any) -> None:
+    total += (gradients.flatten(0, -2).t() @ inputs.flatten(0, -2)).detach()
+
+
+def _plain_linear(linear: Any) -> None:
+    """For duplicated and column-parallel layers without a bias, with the collectives of TE's."""
+
+    def forward(self: Any, inputs: Any, **unused: Any) -> Any:
+        from megatron.core import tensor_parallel
+
+        if self.parallel_mode == "row" or self.use_bias:
+            raise NotImplementedError("this layer needs Transformer Engine's library")
+        if self.parallel_mode == "column" and self.sequence_parallel:
+            inputs = tensor_parallel.gather_from_sequence_parallel_region(inputs)
+        elif self.parallel_mode == "column":
+            inputs = tensor_parallel.copy_to_tensor_model_parallel_region(inputs)
+        return torch.nn.functional.linear(inputs, self.weight)
+
+    linear.Linear.forward = forward
 
 
 def _load_no_library(common: Any) -> None:

@@ -7,59 +7,20 @@ from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
-import wrapt
 
 from . import cuda_on_cpu
-
-
-class Event:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.record = self.wait = self.synchronize = lambda *args, **kwargs: None
-
-
-class _CpuTorch:
-    """For a module that calls torch.device("cuda", index). The type itself cannot be replaced."""
-
-    def device(self, *args: Any) -> Any:
-        return torch.device("cpu")
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
 
 
 @functools.lru_cache(maxsize=None)  # once is enough
 def install() -> None:
     cuda_on_cpu.install()
-    torch.cuda.Event = Event
-    cuda_on_cpu.Stream.record_event = lambda self, event=None: Event()  # type: ignore[attr-defined]
-    torch.Tensor.record_stream = lambda self, stream: None
-    torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
     torch.cuda.manual_seed = torch.cuda.manual_seed_all = lambda seed: None
-    torch.cuda.get_rng_state = lambda device=None: torch.get_rng_state()
-    for name in ("empty", "tensor", "zeros"):
-        setattr(torch, name, _unpinned(getattr(torch, name)))
-    wrapt.register_post_import_hook(_cpu_generator, "megatron.core.tensor_parallel.random")
-    rotary = "megatron.core.models.common.embeddings.rotary_pos_embedding"
-    wrapt.register_post_import_hook(lambda module: setattr(module, "torch", _CpuTorch()), rotary)
 
     c10d = dist.distributed_c10d
     dist.isend = c10d.isend = _detached(dist.isend)
     dist.all_reduce = _with_average(dist.all_reduce)
     dist.all_to_all_single = _with_lists(dist.all_to_all_single)
     dist.all_gather, dist.reduce_scatter = _unequal_all_gather(dist.all_gather), _reduce_scatter
-
-
-def _unpinned(factory: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(factory)
-    def unpinned(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Any:
-        return factory(*args, **kwargs)
-
-    return unpinned
-
-
-def _cpu_generator(random: Any) -> None:
-    random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
-    random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
 
 
 def _detached(isend: Callable[..., Any]) -> Callable[..., Any]:
