@@ -102,6 +102,8 @@ BASES = {
 CI_TORCHES = list(BASES)[:3]
 # Faults that do not show on torch 2.8, with a torch on which they do.
 NEWER_TORCH = {"fake-backend-options": "2.13.0"}
+# Faults that need another release of some package than the bases have.
+AHEAD = {"dataset-index-overflow": ("numpy==2.2.6",)}
 
 
 def release(typed: str) -> Release:
@@ -127,7 +129,9 @@ def torch_for(row: Release, fix: Fix | None = None) -> str:
 
 def setup_for(row: Release, fix: Fix | None = None) -> Setup:
     own = () if row.project == "torch" else (str(row),)
-    return Setup(BASES[torch_for(row, fix)], (*own, *row.beside))
+    return Setup(
+        BASES[torch_for(row, fix)], (*own, *row.beside, *AHEAD.get(fix.id if fix else "", ()))
+    )
 
 
 def setup_of(project: str, version: str) -> Setup:

@@ -37,7 +37,8 @@ class Batch(NamedTuple):
         if self.subject != self.release:
             return f"{self.release},{self.subject}"
         other = "" if self.torch == self.release.torch else f",torch=={self.torch}"
-        return f"{self.release}{other}"
+        ahead = "".join(f",{each}" for each in environments.AHEAD.get(self.fixes[0].id, ()))
+        return f"{self.release}{other}{ahead}"
 
 
 def batches(releases: Iterable[Release], fixes: Iterable[Fix]) -> Iterator[Batch]:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 MEGATRON_LM = "https://github.com/NVIDIA/Megatron-LM"
+GPT_DATASET = "megatron.core.datasets.gpt_dataset"
+OPTIMIZER = "megatron.core.optimizer.optimizer"
+SHARDED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 LAYERS = "megatron.core.tensor_parallel.layers"
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 TE_LAYERS = "megatron.core.extensions.transformer_engine"

@@ -7,10 +7,8 @@ each loss, and scale its gradient by that. The logged values stay.
 
 from __future__ import annotations
 
-import copy
 import inspect
 import math
-import sys
 import threading
 from fractions import Fraction
 from functools import partial
@@ -18,8 +16,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, NotNeeded, Releases, Target
-from .._upstream import MEGATRON_LM, SCHEDULES
+from ...fix import Fix, Function, Releases, Target
+from .._calls import argument
+from .._step import dry_step, is_whole_step, step_target
+from .._upstream import MEGATRON_LM
 from . import _router_losses as losses
 from ._router_losses import ROUTER, SCALER, missing_factor, once, stand_in, state
 
@@ -100,23 +100,21 @@ def _balancing_factor(kind: str, router: Any, args: Any, kwargs: Any) -> Fractio
 
 
 def wrap_step(original: Function) -> Function:
-    if original.__name__ == "forward_step" and "forward_step_calc_loss" in vars(
-        sys.modules[SCHEDULES]
-    ):
-        raise NotNeeded("leaves the scale to forward_step_calc_loss")
+    is_whole = is_whole_step(original)
     signature, found = inspect.signature(original), SimpleNamespace()
 
     @inspection(ID)
     def find_factor(args: Any, kwargs: Any) -> Fraction | None:
         from megatron.core import parallel_state
 
-        given = signature.bind(*args, **kwargs).arguments
-        config, count = given["config"], given["num_microbatches"]
+        config = argument(args, kwargs, 6 if is_whole else 3, "config")
         if not getattr(config, "num_moe_experts", None) or not _has_a_loss(config):
             return None
+        given = signature.bind(*args, **kwargs).arguments
+        count = given["num_microbatches"]
         cp = given.get("cp_group_size") or max(parallel_state.get_context_parallel_world_size(), 1)
         right = 1 if config.calculate_per_token_loss else cp / count
-        probe = partial(_dry_step, original, given)
+        probe = partial(dry_step, original, given)
         return once(
             found,
             (config.calculate_per_token_loss, cp, count),
@@ -138,28 +136,6 @@ def _has_a_loss(config: Any) -> bool:
     import torch
 
     return bool(torch.is_grad_enabled() and (config.moe_aux_loss_coeff or config.moe_z_loss_coeff))
-
-
-def _dry_step(step: Function, given: dict[str, Any]) -> None:
-    """The same step for a model that does nothing, to see the scale that it sets."""
-    import torch
-
-    config = copy.copy(given["config"])
-    vars(config).update(timers=None, grad_scale_func=None, moe_grad_scale_func=None)
-    vars(config).update(enable_autocast=False, mtp_num_layers=None)
-    vars(config).update(experimental_attention_variant=None)
-    output = torch.zeros((), device="cpu")
-    idle: dict[str, Any] = {
-        "config": config,
-        "model": SimpleNamespace(set_input_tensor=id, model_type=None),
-        "forward_step_func": lambda *args: (output, idle["loss_func"]),
-        "loss_func": lambda loss: (loss, None),
-        "output_tensor": output,
-        "forward_data_store": [],
-        "collect_non_loss_data": False,
-        "current_microbatch": None,
-    }
-    step(**{name: idle.get(name, value) for name, value in given.items()})
 
 
 def wrap_set_scale(original: Function) -> Function:
@@ -190,12 +166,7 @@ FIX = Fix(
                 "global_aux_loss(self, probs, scores_for_aux_loss, routing_map)",
             )
         ),
-        Target(
-            wrap_step,
-            f"{SCHEDULES}:forward_step_calc_loss(model, output_tensor, loss_func, config)",
-            f"{SCHEDULES}:forward_step(forward_step_func, data_iterator, model, num_microbatches)",
-            innermost=True,
-        ),
+        step_target(wrap_step),
         Target(wrap_set_scale, f"{SCALER}.set_loss_scale(scale)", innermost=True),
     ],
     affected={"megatron-core": Releases("0.8", "0.19")},

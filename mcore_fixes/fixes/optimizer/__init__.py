@@ -1,0 +1,1 @@
+"""Optimizers: the gradient norm, and resuming"""

@@ -1,0 +1,69 @@
+"""Small configurations, the gradient norm, and MTP's loss, for several reproducers."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.enums import ModelType
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
+
+from ._common import on_device, plain
+
+
+def start(
+    tp: int = 1, pp: int = 1, cp: int = 1, kind: Any = TransformerConfig, **fields: Any
+) -> Any:
+    parallel_state.initialize_model_parallel(tp, pp, context_parallel_size=cp)
+    torch.manual_seed(1)
+    if torch.cuda.is_available():
+        tensor_parallel.model_parallel_cuda_manual_seed(1)
+    return kind(
+        **{"num_layers": 2, "hidden_size": 4, "num_attention_heads": 2, **fields},
+        tensor_model_parallel_size=tp,
+        pipeline_model_parallel_size=pp,
+        context_parallel_size=cp,
+        pipeline_dtype=torch.float32,
+        use_cpu_initialization=True,
+    )
+
+
+def norm_of_3_and_4(config: Any, layer: Any) -> Any:
+    """The optimizer's norm, with those gradients in the two ranks' shards of the first weight."""
+    model = DistributedDataParallel(config, DistributedDataParallelConfig(), layer.cuda())
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=0, clip_grad=100), [model])
+    next(layer.parameters()).main_grad.view(-1)[0] = 3 + dist.get_rank()
+    return plain(optimizer.step()[1])
+
+
+def masked_gradient(config: Any, microbatches: list[tuple[list[int], list[int]]]) -> Any:
+    """The schedule's gradient of a weight that multiplies these values, under these masks."""
+    weight = on_device(1).requires_grad_()
+    model = SimpleNamespace(config=config, model_type=ModelType.encoder_or_decoder)
+    model.set_input_tensor = id
+
+    def forward_step(data: Any, model: Any) -> Any:
+        values, mask = map(on_device, next(data))
+        return weight * values, lambda losses: ((losses * mask).sum(), mask.sum().int(), {})
+
+    get_forward_backward_func()(
+        forward_step_func=forward_step,
+        data_iterator=iter(microbatches),
+        model=model,
+        num_microbatches=len(microbatches),
+        seq_length=4,
+        micro_batch_size=1,
+    )
+    return weight.grad
+
+
+def mean_over_ranks(gradient: Any) -> Any:
+    dist.all_reduce(gradient)
+    return plain(gradient / dist.get_world_size())
