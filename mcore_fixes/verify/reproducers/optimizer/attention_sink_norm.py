@@ -1,0 +1,31 @@
+"""Takes the gradient norm of an attention with learnable sinks, of each kind that is here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.enums import AttnMaskType
+
+from .... import projects
+from .. import Absent, _models, _transformer_engine
+from .._common import first_wrong
+
+RANKS = 2
+RIGHT = 5
+NOTE = _transformer_engine.unchecked("its attention was")
+
+if not hasattr(TransformerConfig, "softmax_type"):
+    raise Absent("this release has no attention sinks")
+
+
+def run() -> Any:
+    config, kinds = _models.start(tp=2, softmax_type="learnable"), [DotProductAttention]
+    version = _transformer_engine.is_here() and projects.version("transformer-engine")
+    if version and projects.minor(version) >= (2, 8):  # the first with sinks
+        from megatron.core.extensions.transformer_engine import TEDotProductAttention
+
+        kinds.append(TEDotProductAttention)
+    layers = [kind(config, 1, AttnMaskType.causal, "self") for kind in kinds]
+    return first_wrong([_models.norm_of_3_and_4(config, layer) for layer in layers], RIGHT)
