@@ -1,0 +1,23 @@
+"""Shifts two packed documents by one token. The first is padded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from megatron.core.packed_seq_params import PackedSeqParams
+
+from .. import _mtp
+from .._common import on_device, plain
+
+RANKS = 1
+RIGHT = [2, 3, 0, 0, 5, 6, 7, 0]
+
+mtp = _mtp.module("packed_seq_params")
+
+
+def run() -> Any:
+    packing = PackedSeqParams(
+        cu_seqlens_q=on_device([0, 3, 7]).int(), cu_seqlens_q_padded=on_device([0, 4, 8]).int()
+    )
+    tokens = on_device([[1, 2, 3, 0, 4, 5, 6, 7]])
+    return plain(mtp.roll_tensor(tokens, packed_seq_params=packing)[0][0])
