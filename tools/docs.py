@@ -69,7 +69,8 @@ def facts(fix: Fix) -> str:
         "Upstream": fix.upstream,
         "Source patch": ", ".join(spans) or "none; plugin only",
         "Needed on every rank": "yes" if fix.every_rank else "no",
-        "Can be observed": not fix.observable and "no; only a collective could detect the fault",
+        "Can be observed": not fix.observable
+        and "no; only a collective or a device synchronisation could detect the fault",
         "Limit": fix.limit,
     }
     return "".join(f"- **{name}:** {text}\n" for name, text in listed.items() if text)

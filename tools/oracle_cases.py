@@ -55,7 +55,18 @@ OPTIONS: dict[str, Case] = {
     ),
     "per-token": {"calculate_per_token_loss": True},
     "uneven": {"uneven_masks": True},
+    "empty": {"empty_masks": True},
+    "no-init": {"perform_initialization": False},
+    "frozen": {"freeze_embeddings": True},
+    "sinks": {"softmax_type": "learnable"},
+    "defer": {
+        "pipeline_model_parallel_size": 2,
+        "defer_embedding_wgrad_compute": True,
+        "gradient_accumulation_fusion": True,
+    },
+    "defer-limit": {"wgrad_deferral_limit": 2},
     "resume": {"resume_after": 2},
+    "reshard": {"resume_after": 2, "resume_in_another_layout": True},
 }
 
 

@@ -59,8 +59,14 @@ def random_cases(seed: int) -> Iterator[str]:
         chosen = chance.sample(list(OPTIONS), chance.randint(2, 7))
         name = "+".join(option for option in OPTIONS if option in chosen)
         case = case_of(name)
-        # Its reference has larger micro batches, which weight unevenly masked tokens otherwise.
-        is_comparable = not {"global-aux", "uneven"} <= set(chosen) or "per-token" in chosen
+        # global-aux's reference has larger micro batches, which weight masked tokens otherwise.
+        # The stand-in for attention has no sinks.
+        apart = [("global-aux", "reshard"), ("sinks", "cp"), ("sinks", "mla")]
+        if "per-token" not in chosen:
+            apart += [("global-aux", "uneven"), ("global-aux", "empty")]
+        if "untied" not in chosen:  # Megatron refuses to defer for a frozen weight
+            apart += [("frozen", "defer")]
+        is_comparable = not any(set(pair) <= set(chosen) for pair in apart)
         is_moe_without_sp = "tp" in chosen and "sp" not in chosen and "num_moe_experts" in case
         if world_size(case) <= MOST_RANKS and is_comparable and not is_moe_without_sp:
             yield name

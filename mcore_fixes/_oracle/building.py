@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
-import sys
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -29,16 +29,12 @@ from megatron.core.transformer import (
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 
+from ..verify import te_on_cpu
 from . import layers, weights
 from .case import ARGUMENTS, DEFAULTS, Case, setting
 
 vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 needs the name even without TE
-# Without TE its classes are mocks, and these modules ask whether a layer is an instance of one.
-for _ending in ("multi_latent_attention", "inference_layers"):
-    for _module in [m for name, m in sys.modules.items() if name.endswith(_ending)]:
-        for _name, _value in list(vars(_module).items()):
-            if _name.endswith(("Linear", "Tensor")) and isinstance(_value, (mock.Mock, type(None))):
-                setattr(_module, _name, type(_name, (), {}))
+te_on_cpu.name_missing_classes()
 
 
 class Refused(Exception):
@@ -107,6 +103,14 @@ def _chunk(case: Case, config: Any, stage: int | None) -> Any:
         if "local_experts" in name and name.endswith("linear_fc2"):
             # The expert adds its bias in place, which at EP=1 raises, as the output is a view.
             module.register_forward_hook(lambda _, __, output: (output[0].clone(), output[1]))
+        if config.defer_embedding_wgrad_compute and name.endswith(("qkv", "fc1", "_proj")):
+            # Only TE's layers ignore that setting. Megatron's own would ask for buffers.
+            module.config = copy.copy(config)
+            module.config.defer_embedding_wgrad_compute = False
+    for name, parameter in model.named_parameters():
+        is_tied = "output_layer" in name and model.share_embeddings_and_output_weights
+        if setting(case, "freeze_embeddings") and ("embedding" in name or is_tied):
+            parameter.requires_grad_(False)
     return model.cuda()
 
 

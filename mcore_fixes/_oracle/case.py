@@ -30,7 +30,10 @@ ARGUMENTS: Case = {
     "position_embedding_type": "rope",
     "untie_embeddings_and_output_weights": False,
     "uneven_masks": False,
+    "empty_masks": False,  # nothing of one micro batch counts, nor the middle half of another
+    "freeze_embeddings": False,
     "resume_after": None,  # the step after which to save, build anew and load
+    "resume_in_another_layout": False,
 }
 SIZES = [f"{kind}_parallel_size" for kind in ("tensor_model", "pipeline_model", "context", "data")]
 # These must not change the mathematics, so the reference does without them.
@@ -55,7 +58,11 @@ LAYOUT = {
     "moe_token_dispatcher_type",
     "cross_entropy_loss_fusion",
     "perform_initialization",
+    "defer_embedding_wgrad_compute",
+    "wgrad_deferral_limit",
+    "gradient_accumulation_fusion",
     "resume_after",
+    "resume_in_another_layout",
 }
 
 
@@ -77,3 +84,28 @@ def reference_of(case: Case) -> Case:
     is_global = "global_aux_loss" in case.get("moe_router_load_balancing_type", "")
     grows = "micro_batch_size" if is_global else "num_microbatches"
     return {**reference, grows: setting(case, grows) * setting(case, "data_parallel_size")}
+
+
+def resumed_as(case: Case) -> Case:
+    """In another layout, one kind of model parallelism gives its ranks to DP, or DP its to TP."""
+    if not setting(case, "resume_in_another_layout"):
+        return case
+    replicas, count = setting(case, "data_parallel_size"), setting(case, "num_microbatches")
+    kind = next((name for name in SIZES[:-1] if case.get(name, 1) > 1), None)
+    if kind is None:
+        more = {"tensor_model_parallel_size": replicas, "sequence_parallel": replicas > 1}
+        return {**case, **more, "data_parallel_size": 1, "num_microbatches": count * replicas}
+    kept = {name: value for name, value in case.items() if name not in (kind, *_NEEDING[kind])}
+    size = case[kind]
+    return {**kept, "data_parallel_size": replicas * size, "num_microbatches": count // size}
+
+
+_NEEDING = {
+    "tensor_model_parallel_size": ["sequence_parallel"],
+    "pipeline_model_parallel_size": [
+        "virtual_pipeline_model_parallel_size",
+        "overlap_p2p_comm",
+        "defer_embedding_wgrad_compute",
+    ],
+    "context_parallel_size": [],
+}

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, Iterator
 
 import torch
 
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.utils import get_attr_wrapped_model
 
 from ..engine import states
-from . import layers, weights
+from . import layers, resuming, weights
 from .building import build
-from .case import Case, setting
+from .case import Case, resumed_as, setting
 from .compare import Record, Step
 
 STEPS = 3
@@ -27,6 +25,9 @@ def batches(case: Case, step: int) -> Iterator[tuple[Any, ...]]:
     generator = torch.Generator().manual_seed(step)
     tokens, labels = torch.randint(setting(case, "vocab_size"), (2, *shape), generator=generator)
     mask = torch.rand(shape, generator=generator) < (0.7 if setting(case, "uneven_masks") else 2)
+    if setting(case, "empty_masks"):
+        in_order = mask.flatten(0, 1)
+        in_order[0] = in_order[1, :, shape[-1] // 4 : -shape[-1] // 4] = False
     group = parallel_state.get_context_parallel_group()
     own = layers.positions_of(group.rank(), group.size(), shape[-1])
     for index in range(count):
@@ -61,10 +62,6 @@ def forward_and_backward(case: Case, models: list[Any], optimizer: Any, step: in
     )
 
 
-def _bare(model: Any) -> Any:
-    return get_attr_wrapped_model(model, "decoder", return_model_obj=True)
-
-
 def _values(piece: weights.Piece, tensor: Any, valid: range | None = None) -> Any:
     own = (
         slice(None) if valid is None else (valid.start <= piece.local) & (piece.local < valid.stop)
@@ -83,38 +80,20 @@ def _reduced_range(optimizer: Any, parameter: Any) -> range | None:
     return range(0) if parts else None
 
 
-def _resumed(case: Case, models: list[Any], optimizer: Any, folder: str) -> tuple[list[Any], Any]:
-    metadata = {**weights.metadata(), "distrib_optim_sharding_type": "dp_reshardable"}
-
-    def state(models: list[Any], optimizer: Any, **loading: bool) -> Any:
-        of_models = {
-            str(i): _bare(m).sharded_state_dict(metadata=metadata) for i, m in enumerate(models)
-        }
-        of_optimizer = optimizer.sharded_state_dict(of_models, metadata=metadata, **loading)
-        return {**of_models, "optimizer": of_optimizer}
-
-    os.makedirs(checkpoint := os.path.join(folder, "checkpoint"), exist_ok=True)
-    torch.distributed.barrier()
-    dist_checkpointing.save(state(models, optimizer), checkpoint)
-    torch.distributed.barrier()
-    models, optimizer = build(case)
-    # torch's Adam has no state to load into until it has taken a step.
-    forward_and_backward(case, models, optimizer, STEPS)
-    optimizer.step()
-    loaded = dist_checkpointing.load(state(models, optimizer, is_loading=True), checkpoint)
-    for index, model in enumerate(models):
-        _bare(model).load_state_dict(loaded[str(index)])
-    optimizer.load_state_dict(loaded["optimizer"])
-    return models, optimizer
-
-
 def train(case: Case, folder: str) -> Record:
     models, optimizer = build(case)
     steps = []
     for step in range(STEPS):
         if step == setting(case, "resume_after"):
-            models, optimizer = _resumed(case, models, optimizer, folder)
-        pieces = [piece for model in models for piece in weights.pieces_of(_bare(model))]
+            resuming.save(case, models, optimizer, folder)
+            case = resumed_as(case)
+            parallel_state.destroy_model_parallel()
+            models, optimizer = build(case)
+            # torch's Adam has no state to load into until it has taken a step.
+            forward_and_backward(case, models, optimizer, STEPS)
+            optimizer.step()
+            resuming.load(case, models, optimizer, folder)
+        pieces = [piece for model in models for piece in weights.pieces_of(weights.bare(model))]
         losses = forward_and_backward(case, models, optimizer, step)
         gradients = [
             _values(piece, piece.tensor.main_grad, _reduced_range(optimizer, piece.tensor))

@@ -10,6 +10,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.utils import get_attr_wrapped_model
 
 
 class Piece(NamedTuple):
@@ -20,6 +21,10 @@ class Piece(NamedTuple):
     tensor: Any
     local: Any
     in_whole: Any
+
+
+def bare(model: Any) -> Any:
+    return get_attr_wrapped_model(model, "decoder", return_model_obj=True)
 
 
 def metadata() -> dict[str, Any]:
