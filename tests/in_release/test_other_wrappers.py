@@ -244,3 +244,17 @@ def test_replaced_function_is_never_called_fine(fix_id):
         return mcore_fixes.status()[fix_id]["state"]
 
     assert on_ranks(work, 1) == ["failed"]
+
+
+def test_trainer_that_marks_uninitialised_weights_itself(with_theirs):
+    def marking(inner, layer, *args, **kwargs):
+        inner(layer, *args, **kwargs)
+        tensor_parallel.set_tensor_model_parallel_attributes(layer.weight, True, 0, 1)
+
+    def work():
+        with_theirs(lambda: around(tensor_parallel.ColumnParallelLinear, "__init__", marking))
+        return worker.run("uninitialized-grad-norm", "megatron-core")
+
+    if not has_fault("uninitialized-grad-norm"):
+        pytest.skip("upstream's own marks refuse theirs")
+    assert on_ranks(work) == [5, 5]
