@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -21,6 +22,7 @@ ABSENT = "absent"
 UNCHECKED = "unchecked"
 
 TIME_TO_MEET = 600.0  # seconds; a spawned rank first imports the frameworks, which can be slow
+PR_SET_PDEATHSIG = 1
 GRACE = 2.0  # seconds that the other ranks get to report once one has failed
 
 
@@ -101,6 +103,9 @@ def _rank(meet: Callable[[Any], None], work: Callable[[], Any], rank: Any, out: 
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # some faults abort, and leave no core
     parent = os.getppid()
+    # What a rank forks, such as a checkpoint's writers, ends with it even if it is killed.
+    prctl = ctypes.CDLL(None).prctl
+    os.register_at_fork(after_in_child=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL))
     try:
         meet(rank)
         out.send(None)
