@@ -60,5 +60,6 @@ FIX = Fix(
     upstream="fixed in megatron-core 0.17 and megatron-fsdp 0.4",
     observable=False,
     upstream_commit="773c113919cf3f335b45f24ac1d7772ce79c9389",
+    checkpoints="one that is already written may hold shards at wrong offsets",
     trigger="use_megatron_fsdp and depends('ranks that order their state dicts differently')",
 )
