@@ -106,6 +106,7 @@ class Fix:
     upstream_commit: str | None = None  # one or more, whose change our patch brings back
     every_rank: bool = True  # whether a rank without the plugin spoils the others' results
     limit: str | None = None  # what stays wrong while the fix is in force
+    checkpoints: str | None = None  # what is at stake in those of an affected run
     opt_in: bool = False  # it only observes, unless the user enables it
     observable: bool = True  # False if only a collective or a synchronisation could detect it
     area: str = ""  # the folder that it was found in

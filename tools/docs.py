@@ -71,6 +71,7 @@ def facts(fix: Fix) -> str:
         "Needed on every rank": "yes" if fix.every_rank else "no",
         "Can be observed": not fix.observable
         and "no; only a collective or a device synchronisation could detect the fault",
+        "Checkpoints": fix.checkpoints,
         "Limit": fix.limit,
     }
     return "".join(f"- **{name}:** {text}\n" for name, text in listed.items() if text)

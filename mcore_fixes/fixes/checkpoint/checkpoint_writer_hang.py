@@ -154,6 +154,7 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.8", "0.16")},
     bug=None,
     upstream="fixed in megatron-core 0.17",
+    checkpoints="the one that was being written is incomplete",
     trigger="save and ckpt_format == 'torch_dist' and depends('a writer that is killed, or no "
     "psutil')",
 )

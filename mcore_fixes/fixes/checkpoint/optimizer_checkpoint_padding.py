@@ -102,6 +102,7 @@ FIX = Fix(
     bug=f"{MEGATRON_LM}/pull/5077",
     upstream="fixed in megatron-core 0.20",
     upstream_commit="32a03b77c560f5f90115d49b59e4f1809a34726f",
+    checkpoints="the optimizer state in one that is already written is corrupt",
     trigger="use_distributed_optimizer and overlap_grad_reduce and "
     "dist_ckpt_optim_fully_reshardable and depends('a bucket that ends in padding')",
 )

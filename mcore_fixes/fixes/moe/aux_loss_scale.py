@@ -174,7 +174,8 @@ FIX = Fix(
     upstream="fixed in megatron-core 0.20",
     upstream_commit="f6e0d425a53991366a8c4d62209e4414f9bc8378 "
     "9ef8a2a4208565d1d68728b864bcd873a7443f8a e3fe5508c9a969b32f0b9731f888f828b6eee2f0",
-    trigger="num_experts and (moe_aux_loss_coeff or moe_z_loss_coeff) and ("
+    trigger="num_experts and (moe_aux_loss_coeff and 'aux_loss' in moe_router_load_balancing_type"
+    " or moe_z_loss_coeff) and ("
     "context_parallel_size > 1 and not calculate_per_token_loss and release('0.8', '0.15')"
     " or calculate_per_token_loss and ("
     "release('0.8', '0.11')"

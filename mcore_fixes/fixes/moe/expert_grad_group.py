@@ -133,6 +133,7 @@ FIX = Fix(
     upstream="fixed in megatron-core 0.19",
     upstream_commit="cd4afffa648426a959dc7cb1e24b5ce7d0c3ff54",
     limit="experts built from ModelOpt layers are left as they are",
+    checkpoints="an affected run's optimizer state does not load with the fix; its weights do",
     trigger="num_experts and expert_model_parallel_size == 1 and expert_tensor_parallel_size != "
     "tensor_model_parallel_size and (sequence_parallel or expert_tensor_parallel_size > "
     "tensor_model_parallel_size)",

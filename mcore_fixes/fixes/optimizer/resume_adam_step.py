@@ -44,9 +44,10 @@ FIX = Fix(
     example="With two parameters, three steps, a resume and one more step, the count is 5. It "
     "should be 4.",
     targets=[Target(wrap, f"{SHARDED_OPTIMIZER}.load_state_dict(self, state_dict)")],
-    affected={"megatron-core": Releases("0.9")},
+    affected={"megatron-core": Releases("0.10")},
     bug=None,
     upstream="pending",
+    checkpoints="one saved after a resume holds too high a step count",
     trigger="load and not finetune and not no_load_optim and use_distributed_optimizer and "
     "transformer_impl == 'local' and depends('an image without Transformer Engine and apex')",
 )

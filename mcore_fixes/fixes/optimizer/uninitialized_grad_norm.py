@@ -36,10 +36,7 @@ def wrap(original: Function) -> Function:
 @inspection(ID)
 def _unmarked(layer: Any, arguments: Any) -> list[tuple[Any, int]]:
     config = arguments.get("config") or layer.config
-    if config.perform_initialization:
-        return []
-    group = getattr(layer, "tp_group", None)
-    if max(config.tensor_model_parallel_size, group.size() if group else 1) == 1:
+    if config.perform_initialization or config.tensor_model_parallel_size == 1:
         return []
     dims = next(SHARDED[c.__name__] for c in type(layer).__mro__ if c.__name__ in SHARDED)
     weights = [(getattr(layer, name), dim) for name, dim in dims.items()]

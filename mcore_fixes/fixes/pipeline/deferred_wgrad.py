@@ -113,5 +113,5 @@ FIX = Fix(
     bug=f"{MEGATRON_LM}/issues/1012",
     upstream="pending",
     trigger="defer_embedding_wgrad_compute and (mtp_num_layers or overlap_grad_reduce and "
-    "data_parallel_size * context_parallel_size > 1)",
+    "(data_parallel_size > 1 or context_parallel_size > 1))",
 )

@@ -112,6 +112,7 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.8")},
     bug=None,
     upstream="pending",
+    checkpoints="an affected run's hold the recomputed layers untrained",
     trigger="recompute_granularity and depends('frozen embeddings under layers that train, as in "
     "LoRA')",
 )

@@ -11,7 +11,7 @@ from .._common import plain
 RANKS = 1
 RIGHT = 4
 
-if projects.minor(projects.version("megatron-core") or "1") < (0, 9):
+if projects.minor(projects.version("megatron-core") or "1") < (0, 10):
     raise Absent("this release's distributed optimizer refuses torch's Adam")
 
 

@@ -36,7 +36,12 @@ class Run:
             more['config_overrides'] = {head: {'max_lr': head_lr, 'min_lr': head_lr / 2}}
         elif head_lr:
             settings.decoupled_lr, settings.decoupled_min_lr = head_lr, head_lr / 2
-        self.optimizer = optimizers.get_megatron_optimizer(settings, [model], **more)
+        try:
+            self.optimizer = optimizers.get_megatron_optimizer(settings, [model], **more)
+        except AssertionError as error:
+            if 'Please install Apex' in str(error):
+                pytest.skip('this release needs apex or Transformer Engine for that optimizer')
+            raise
         rates, decays = (0, lr, lr / 2, 0, 4, 'linear'), (decay, decay, 4, 'constant')
         self.scheduler = OptimizerParamScheduler(
             self.optimizer, *rates, *decays, not override, override

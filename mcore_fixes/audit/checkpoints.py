@@ -1,0 +1,106 @@
+"""The arguments or the YAML stored in a checkpoint. No weight is read, and no pickled code runs."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from . import yaml_files
+from .settings import FORMS, Settings, Unreadable, of_arguments
+
+ZIP = b"PK\3\4"
+LARGEST_PICKLE = 256 * 2**20
+YAML = ("run_config.yaml", "context/model.yaml", "model_config.yaml", "hparams.yaml")
+SAVED = ("common.pt", "mp_rank_00*/model_optim_rng.pt")
+
+
+class Inert(dict):  # type: ignore[type-arg]
+    """Stands for every class and function that a pickle names. It keeps an object's attributes."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.update(state if isinstance(state, dict) else {})
+
+    def __call__(self, *args: Any) -> Inert:
+        return Inert()
+
+    def extend(self, items: Any) -> None:
+        pass
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return type(
+            "Inert", (Inert,), {}
+        )  # its own, since a pickle can also set a class's attributes
+
+    def persistent_load(self, identity: Any) -> None:
+        """A tensor's storage."""
+
+
+def read_folder(folder: Path) -> Settings:
+    for place in (_latest(folder), folder):
+        for file in (place / name for name in YAML):
+            if file.is_file():
+                with file.open("rb") as stream:
+                    return yaml_files.read(stream.read(yaml_files.LARGEST + 1))
+        for file in (
+            found for pattern in (*SAVED, ".metadata") for found in sorted(place.glob(pattern))
+        ):
+            return read_file(file)
+    raise Unreadable(f"it holds none of {', '.join((*YAML, *SAVED))} and .metadata. {FORMS}")
+
+
+def _latest(folder: Path) -> Path:
+    tracker = folder / "latest_checkpointed_iteration.txt"
+    stated = tracker.read_text("utf-8-sig", "replace").strip() if tracker.is_file() else ""
+    named = folder / (f"iter_{int(stated):07}" if stated.isdecimal() else "release")
+    return named if named.is_dir() else max(folder.glob("iter_*"), default=folder)
+
+
+def read_file(file: Path) -> Settings:
+    try:
+        with zipfile.ZipFile(_common_state(file) if file.name == ".metadata" else file) as archive:
+            [entry] = (each for each in archive.infolist() if each.filename.endswith("/data.pkl"))
+            _check_size(entry.file_size)
+            state = Unpickler(io.BytesIO(archive.read(entry))).load()
+        arguments = (state[0] if isinstance(state, list) else state).get("args")
+    except (Unreadable, OSError):
+        raise
+    except Exception as error:  # a damaged pickle can raise anything
+        why = f"{type(error).__name__}: {error}"
+        raise Unreadable(f"{file.name} is damaged, or not a checkpoint ({why}). {FORMS}") from error
+    if not isinstance(arguments, dict):
+        raise Unreadable(f"{file.name} holds no arguments; try the job's log. {FORMS}")
+    return of_arguments({name: str(value) for name, value in arguments.items() if _is_plain(value)})
+
+
+def _common_state(metadata: Path) -> io.BytesIO:
+    """From megatron-core 0.19 it lies among the weights, and the metadata says where."""
+    _check_size(metadata.stat().st_size)
+    with metadata.open("rb") as stream:
+        places = Unpickler(stream).load()["storage_data"]
+    for key, place in places.items():
+        if key["fqn"].startswith("common_state"):
+            _check_size(place["length"])
+            with (metadata.parent / Path(place["relative_path"]).name).open("rb") as stream:
+                stream.seek(place["offset"])
+                return io.BytesIO(stream.read(place["length"]))
+    raise Unreadable(f"the checkpoint holds no arguments; try the job's log. {FORMS}")
+
+
+def _check_size(size: int) -> None:
+    if not 0 <= size <= LARGEST_PICKLE:
+        raise Unreadable(f"a checkpoint's pickle may have at most 256 MiB; try the log. {FORMS}")
+
+
+def _is_plain(value: Any) -> bool:
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return all(item is None or isinstance(item, (str, int, float)) for item in items)
