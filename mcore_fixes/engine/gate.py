@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable, TypeVar, cast
 
-from . import states
+from . import reports, states
 from .log import describe, warn_once
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,6 +39,8 @@ def acts(fix_id: str, message: str | None) -> bool:
     is_observing = fix_id in states.observing
     if message and (fix.observable or not is_observing):
         states.hits[fix_id] += 1
+        if reports.current:
+            reports.current.note_hit(fix_id)
         if is_observing:
             message = message.replace("; ", "; only observing, or the fix would have ", 1)
         warn_once(f"{fix_id}: {message}")

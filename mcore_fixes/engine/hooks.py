@@ -13,7 +13,7 @@ import wrapt.importer
 
 from .. import projects
 from ..fix import CannotWrap, Fix, NotNeeded, Place, Target
-from . import layers, settings, states
+from . import layers, reports, settings, states
 from .log import describe, warn_once
 from .states import APPLIED, CHANGED, FAILED, NO_FUNCTION, NOT_NEEDED, Outcome
 
@@ -45,6 +45,7 @@ def install(fixes: Sequence[Fix]) -> None:
                 for place in target.places:
                     _plan.setdefault(place.module, []).append((fix, target, place))
 
+    reports.start()
     loaded = []
     for name in _plan:
         module = sys.modules.get(name)

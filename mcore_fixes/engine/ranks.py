@@ -110,7 +110,7 @@ def differences(kinds: Iterable[tuple[Facts, list[int]]]) -> list[str]:
     for fact, by_value in parties.items():
         (usual, most), *odd = sorted(by_value.items(), key=lambda party: -len(party[1]))
         if odd:
-            listed = [f"{value} on {_compact(sorted(ranks))}" for value, ranks in odd[:MOST_LISTED]]
+            listed = [f"{value} on {compact(sorted(ranks))}" for value, ranks in odd[:MOST_LISTED]]
             more = f"; {len(odd) - MOST_LISTED} more values" if len(odd) > MOST_LISTED else ""
             lines.append(
                 f"{fact}: {'; '.join(listed)}{more}, against {usual} on {len(most)} others"
@@ -118,7 +118,7 @@ def differences(kinds: Iterable[tuple[Facts, list[int]]]) -> list[str]:
     return lines
 
 
-def _compact(ranks: list[int]) -> str:
+def compact(ranks: list[int]) -> str:
     runs = [[r for _, r in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])]
     listed = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:MOST_LISTED]]
     more = f", ... ({len(ranks)} in all)" if len(runs) > MOST_LISTED else ""

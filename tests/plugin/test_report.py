@@ -1,0 +1,111 @@
+"""MCORE_FIXES_REPORT in toy jobs, and `mcore-fixes report`."""
+
+import json
+import time
+
+import pytest
+
+from mcore_fixes.cli import main
+
+from .test_engine import toy  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("toy")
+# As 0.2.0 writes it. Users keep such files, so it must stay readable.
+FORMAT_1 = """{"format": 1, "rank": %d, "host": "node7",
+"versions": {"mcore-fixes": "0.2.0", "megatron-core": "0.16.1"},
+"fixes": {"resume-lr": {"state": "applied", "hits": %d},
+          "global-aux-loss": {"state": "disabled", "hits": 2},
+          "pipeline-order": {"state": "%s", "hits": 0, "reason": "replaced"}}}"""
+WORKERS = """
+    import multiprocessing, plugin, toy.maths
+
+    def work(count):
+        for _ in range(count):
+            toy.maths.double(1)
+
+    if __name__ == "__main__":
+        work(3)
+        for method, count in (("fork", 5), ("spawn", 7), ("fork", 0), ("spawn", 0)):
+            worker = multiprocessing.get_context(method).Process(target=work, args=(count,))
+            worker.start()
+            worker.join()
+"""
+
+
+def merged(folder, capsys):
+    code = main(["report", str(folder), "--json"])
+    return code, json.loads(capsys.readouterr().out)
+
+
+def test_ranks_and_their_loader_workers(sandbox, capsys):
+    script = sandbox.write("train.py", WORKERS)
+    for rank in "03":
+        assert not sandbox.python(script, MCORE_FIXES_REPORT="a/b", RANK=rank).returncode
+    assert len(list((sandbox.folder / "a/b").iterdir())) == 6
+    code, report = merged(sandbox.folder / "a/b", capsys)
+    assert (code, report["ranks"], report["versions"]["toy"]) == (0, [0, 3], ["1.2.0"])
+    assert report["fired"] == [
+        {"id": "add-one", "only_observed": False, "hits": 30, "ranks": [0, 3]}
+    ]
+
+
+def test_killed_job_that_logs_nothing_and_changes_its_folder(sandbox, capsys):
+    code = """if True:
+        import logging, os, plugin, toy.maths
+        logging.disable(); os.chdir("toy")
+        toy.maths.double(1); os.kill(os.getpid(), 9)
+    """
+    sandbox.python("-c", code, MCORE_FIXES_REPORT="out", MCORE_FIXES_OBSERVE="all")
+    [fired] = merged(sandbox.folder / "out", capsys)[1]["fired"]
+    assert fired == {"id": "add-one", "only_observed": True, "hits": 1, "ranks": []}
+
+
+def test_rank_without_hits_reports_its_failed_fix(sandbox, capsys):
+    code = "import plugin, toy.maths; toy.maths.double = abs"
+    sandbox.run(code, MCORE_FIXES_REPORT="out", RANK="5")
+    code, report = merged(sandbox.folder / "out", capsys)
+    assert (code, report["fired"]) == (1, [])
+    assert [(each["id"], each["ranks"]) for each in report["failed"]] == [("add-one", [5])]
+
+
+@pytest.mark.parametrize("code, rank", [("import plugin", "0"), ("import plugin, toy", "")])
+def test_other_interpreters_write_nothing(sandbox, code, rank):
+    sandbox.run(code, MCORE_FIXES_REPORT="out", RANK=rank, SLURM_PROCID="")
+    assert not (sandbox.folder / "out").exists()
+
+
+@pytest.mark.parametrize("folder", ["plugin.py/out", "full"])
+def test_folder_that_cannot_be_written_stops_no_job(sandbox, folder):
+    code = """
+        import resource, plugin, toy.maths
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
+        assert toy.maths.double(2) == toy.maths.double(2) == 4
+    """
+    log = sandbox.run(code, MCORE_FIXES_REPORT=folder, MCORE_FIXES_STRICT="1")
+    assert log.count("could not write the report") == 1
+    assert not list(sandbox.folder.glob("full/*"))
+
+
+def test_ten_thousand_files_of_format_1(tmp_path, capsys):
+    for rank in range(10_000):
+        text = FORMAT_1 % (rank, rank < 8, "failed" if rank == 77 else "applied")
+        (tmp_path / f"mcore-fixes-{rank}.json").write_text(text)
+    start = time.process_time()
+    assert main(["report", str(tmp_path)]) == 1
+    assert time.process_time() - start < 5
+    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()] == [
+        "ranks 0-9999: mcore-fixes 0.2.0, megatron-core 0.16.1",
+        "global-aux-loss observed 20,000 times on ranks 0-9999",
+        "resume-lr acted 8 times on ranks 0-7",
+        "pipeline-order failed on rank 77: replaced",
+    ]
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 2}', '{"format": 1, "fixes": 3}'])
+def test_unreadable_file_is_named_and_the_rest_is_merged(tmp_path, capsys, text):
+    (tmp_path / "mcore-fixes-bad.json").write_text(text)
+    assert main(["report", str(tmp_path)]) == 1
+    assert "holds no report" in capsys.readouterr().err
+    (tmp_path / "mcore-fixes-1.json").write_text(FORMAT_1 % (0, 1, "applied"))
+    code, report = merged(tmp_path, capsys)
+    assert (code, report["unreadable"], report["ranks"]) == (1, ["mcore-fixes-bad.json"], [0])
