@@ -8,15 +8,19 @@ import sys
 from pathlib import Path
 from typing import Sequence
 
-from .. import __version__
+from .. import __version__, projects
 from ..bundle import PatchError
-from ..engine import settings, states
+from ..engine import reports, settings, states
 from ..fix import Fix
-from . import patch, status, verify
+from . import audit, patch, report, status, verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    own = list(sys.argv[1:] if argv is None else argv)
+    # All after `--` is the audited job's, which argparse would take for a path.
+    end = own.index("--") if own[:1] == ["audit"] and "--" in own else len(own)
+    arguments = _parser().parse_args(own[:end], argparse.Namespace(flags=own[end + 1 :]))
+    reports.stop()
     for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that nothing is left behind
         signal.signal(number, lambda received, frame: sys.exit(128 + received))
     try:
@@ -35,6 +39,15 @@ def _fix(typed: str) -> Fix:
     return fix
 
 
+def _required(typed: str) -> list[str]:
+    names = [settings.normal_id(name) for name in typed.split(",")]
+    for name in names:
+        if name not in projects.PROJECTS and name not in states.fixes:
+            why = settings.no_such_fix(name, [*states.fixes, *projects.PROJECTS])
+            raise argparse.ArgumentTypeError(why.replace("no fix", "no fix or project"))
+    return names
+
+
 def _seconds(typed: str) -> float:
     if not 0 < float(typed) <= 86400:
         raise argparse.ArgumentTypeError("give a number of seconds above 0 and up to a day")
@@ -45,6 +58,9 @@ def _release(typed: str) -> str:
     from packaging.version import Version
 
     return str(Version(typed))
+
+
+_release.__name__ = "release"  # for argparse's message
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,11 +74,47 @@ def _parser() -> argparse.ArgumentParser:
     ids = argparse.ArgumentParser(add_help=False)
     ids.add_argument("fixes", nargs="*", type=_fix, metavar="ID", help="default: every fix")
 
-    command = commands.add_parser("status", parents=[as_json], help="show each fix's state")
+    gate = argparse.ArgumentParser(add_help=False)
+    gate.add_argument(
+        "--require",
+        type=_required,
+        action="extend",
+        default=[],
+        metavar="NAME,...",
+        help="fail without these projects or fixes",
+    )
+
+    command = commands.add_parser(
+        "audit",
+        parents=[as_json],
+        help="say which faults a run's settings expose it to",
+        usage="%(prog)s [--release X.Y] [--transformer-engine X.Y] [--json] "
+        "(FILE_OR_FOLDER | -- FLAG ...)",
+    )
+    command.add_argument(
+        "path", nargs="?", type=Path, metavar="FILE_OR_FOLDER", help="a log, YAML or a checkpoint"
+    )
+    for flag, project in (
+        ("release", "megatron-core"),
+        ("transformer-engine", "Transformer Engine"),
+    ):
+        command.add_argument(
+            f"--{flag}",
+            type=_release,
+            metavar="X.Y",
+            help=f"the run's {project} (default: installed)",
+        )
+    command.set_defaults(run=audit.run)
+
+    command = commands.add_parser("report", parents=[as_json], help="say what fired in a job")
+    command.add_argument("folder", type=Path, metavar="DIR", help=f"the job's {settings.REPORT}")
+    command.set_defaults(run=report.run)
+
+    command = commands.add_parser("status", parents=[as_json, gate], help="show each fix's state")
     command.set_defaults(run=status.run)
 
     command = commands.add_parser(
-        "verify", parents=[ids, as_json], help="run each fault without its fix and with it"
+        "verify", parents=[ids, as_json, gate], help="run each fault without its fix and with it"
     )
     command.add_argument(
         "--deadline",

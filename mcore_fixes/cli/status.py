@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import importlib
+import io
 import json
+import logging
 import os
+import shutil
 import sys
+import textwrap
+import warnings
 from argparse import Namespace
-from contextlib import redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, Iterator
 
 from .. import __version__, projects
 from ..bundle import PatchError, patching
@@ -19,7 +25,7 @@ from .output import say
 def run(arguments: Namespace) -> int:
     os.environ.pop(settings.STRICT, None)  # report every failed fix, not only the first
     versions = projects.installed()
-    with redirect_stdout(sys.stderr):  # the frameworks print as they load
+    with _quietly():
         _import_targets()
     fixes, patched = hooks.status(), _patched()
     for fix in states.fixes.values():
@@ -50,8 +56,50 @@ def run(arguments: Namespace) -> int:
             say(f"{project} {version or 'of unknown version'}{remark}")
         say()
         for fix_id, found in fixes.items():
-            say(f"{fix_id:<30}{found['state']:<12}{found['reason']}")
-    return int(any(found["state"] == states.FAILED for found in fixes.values()))
+            say(f"{fix_id:<30}{found['state']:<12}{_in_brief(found['reason'])}".rstrip())
+    problems = [
+        f"{i} has failed: {f['reason']}" for i, f in fixes.items() if f["state"] == states.FAILED
+    ]
+    for name in arguments.require:
+        why = _unmet(name, fixes.get(name), versions, patched)
+        problems += [f"{name} is required, but {why}"] if why else []
+    for problem in problems:
+        print(f"mcore-fixes: {problem}", file=sys.stderr)
+    return int(bool(problems))
+
+
+def _in_brief(reason: str) -> str:
+    """What fits the line, without the names of the wrapped functions. The JSON has it all."""
+    notes = [note for note in reason.split("; ") if not note.startswith("wraps ")]
+    width = max(shutil.get_terminal_size().columns, 100) - 42
+    return textwrap.shorten("; ".join(notes), width, placeholder=" ...")
+
+
+def _unmet(name: str, found: Any, versions: dict[str, Any], patched: set[str]) -> str | None:
+    if found is None:  # a project
+        return (
+            states.unimportable.get(projects.PROJECTS[name].package)
+            if name in versions
+            else "it is not installed"
+        )
+    is_here = states.fixes[name].affected.keys() & versions.keys()
+    is_spared = found["state"] == states.NOT_NEEDED and states.MAY_BE_THERE not in found["reason"]
+    if is_here and (found["state"] == states.APPLIED or is_spared or name in patched):
+        return None
+    return f"it is {found['state']}: {found['reason']}"
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The frameworks print, warn and log as they load."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(
+            io.StringIO()
+        ):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _import_targets() -> None:

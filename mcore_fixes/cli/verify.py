@@ -32,7 +32,12 @@ def run(arguments: Namespace) -> int:
     os.environ.pop(settings.STRICT, None)  # one failed fix must not stop the others' proof
     named = list({fix.id: fix for fix in arguments.fixes}.values())
     cases = verify.cases(named or list(states.fixes.values()), named=bool(named))
-    unchecked = [fix for fix in named if all(fix is not found for found, _ in cases)]
+    required = [states.fixes[name] for name in arguments.require if name in states.fixes]
+    cases += [case for case in verify.cases(required, named=True) if case not in cases]
+    absent = [n for n in arguments.require if n in projects.PROJECTS and not projects.folder(n)]
+    if absent:
+        return _give_up(arguments, f"{absent[0]} is required, but it is not installed")
+    unchecked = [fix for fix in named + required if all(fix is not found for found, _ in cases)]
     if unchecked or not cases:
         wanted = {p: None for fix in unchecked for p in fix.affected} or ["megatron-core"]
         what = ", ".join(fix.id for fix in unchecked) or "any fix"
@@ -75,6 +80,11 @@ def run(arguments: Namespace) -> int:
             file=sys.stderr,
         )
         ok = False
+    proved = [row for row in rows if row.verdict in (verify.CURED, verify.NOT_AFFECTED)]
+    for name in arguments.require:
+        if not any(name == row.id or (name == row.project and row.with_fix) for row in proved):
+            print(f"mcore-fixes: {name} is required, but was not proved here", file=sys.stderr)
+            ok = False
     if shows_table:
         say(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
     elif where.rank == 0:
