@@ -57,13 +57,21 @@ class Image:
 
 @pytest.mark.parametrize("python", ["3.8", "3.13"])
 def test_autoload_and_uninstall(wheel, tmp_path, python):
-    image = Image(tmp_path, python, "wrapt", "packaging")
+    image = Image(tmp_path, python, "wrapt", "packaging", "pyyaml")
     before = set(tmp_path.rglob("*"))
     image.pip("install", wheel)
-    assert len(list(tmp_path.rglob("*.dist-info"))) == 3, "it should need nothing else"
+    assert len(list(tmp_path.rglob("*.dist-info"))) == 4, "it should need nothing else"
     assert image.run("python", "-c", LOADED) == "[]"
     assert image.run("python", "-c", LOADED, MCORE_FIXES_AUTOLOAD="0") == "[]"
     assert image.run("python", "-c", LOADED, MCORE_FIXES_AUTOLOAD="1") == "['mcore_fixes', 'wrapt']"
+    [start] = tmp_path.rglob("mcore_fixes.start")  # which Python 3.15 reads in the .pth's place
+    module, _, function = start.read_text().strip().partition(":")
+    by_start = (
+        f"import os; os.environ['MCORE_FIXES_AUTOLOAD'] = '1'; __import__({module!r}).{function}()"
+    )
+    assert image.run("python", "-c", f"{by_start}; {LOADED}") == "['mcore_fixes', 'wrapt']"
+    (tmp_path / "run.yaml").write_text("model: {tensor_model_parallel_size: 1}")
+    assert "not exposed" in image.run("mcore-fixes", "audit", "--release", "0.16", "run.yaml")
     assert "megatron-core 0.14, 0.15" in image.run("mcore-fixes", "patch", "list")
     exported = image.run("mcore-fixes", "patch", "export", "pipeline-dtype", "--output", "pr")
     assert exported.split() == ["pr/pipeline-dtype.patch", "pr/pipeline-dtype.md"]

@@ -32,9 +32,10 @@ site.getsitepackages = lambda: [{str(later)!r}]
 sys.path.append({str(root / "autoload")!r})
 before = list(sys.path)
 import _mcore_fixes_autoload
+_mcore_fixes_autoload.load()
 assert "mcore_fixes" in sys.modules and sys.path == before
 """
-    done = sandbox.python("-S", "-c", code)
+    done = sandbox.python("-S", "-c", code, MCORE_FIXES_AUTOLOAD="1")
     assert done.returncode == 0, done.stderr
 
 
