@@ -83,7 +83,9 @@ def run_tests(setup: Setup, fixes: Sequence[Fix], **options: Any) -> dict[str, A
     return {fix_id: outcomes[file.name] for fix_id, file in files.items()}
 
 
-def testing_problems(batch: Batch, with_plugin: dict[str, Any] | None = None) -> Iterator[str]:
+def testing_problems(
+    batch: Batch, with_plugin: dict[str, Any] | None = None, with_both: bool = True
+) -> Iterator[str]:
     """Each begins with the id of its fix. A release without patches has only the plugin's part."""
     setup, fixes = batch.setup, batch.fixes
     for fix_id, outcome in run_tests(setup, fixes, **OFF).items():
@@ -94,7 +96,8 @@ def testing_problems(batch: Batch, with_plugin: dict[str, Any] | None = None) ->
         with tempfile.TemporaryDirectory() as folder:
             patched = [patched_copy(setup_for(batch.subject).folders()[0], Path(folder, "patched"))]
             ways["the patches"] = run_tests(setup, fixes, ahead=patched, **OFF)
-            ways["both"] = run_tests(setup, fixes, ahead=patched)
+            if with_both:
+                ways["both"] = run_tests(setup, fixes, ahead=patched)
     for fix in fixes:
         wrapped = ways["the plugin"][fix.id].get("bits", {})
         for way, outcomes in ways.items():

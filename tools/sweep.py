@@ -19,13 +19,16 @@ from collections import Counter
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator
 
-from mcore_fixes._oracle.case import world_size
+from mcore_fixes._oracle.case import as_arguments, resumed_as, world_size
+from mcore_fixes.audit import judging, settings
+from mcore_fixes.engine import states
 
 from . import environments
 from .oracle_cases import OPTIONS, case_of
 
 MOST_RANKS = 8
 FAILURES = ("differs", "broke")
+FALSE_TRIGGER = "with a false trigger"
 Oracle = Callable[[str], Any]
 
 
@@ -51,6 +54,19 @@ def oracle(setup: environments.Setup, verbose: bool = False, **variables: str) -
             return json.loads(answer)
 
         yield verdict
+
+
+def false_triggers(name: str, hits: list[str], version: str) -> list[str]:
+    """The fixes whose hits in that case belie what `audit` says of it."""
+    layouts = case_of(name), resumed_as(case_of(name))
+    runs = [settings.completed({**settings.DEFAULTS, **as_arguments(each)}) for each in layouts]
+    versions: dict[str, str | None] = {judging.CORE: version, judging.TE: "0"}
+    found = []
+    for fix in states.fixes.values():
+        said = {judging.judge(fix, run, versions).verdict for run in runs}
+        if said == {judging.NOT_EXPOSED} if fix.id in hits else judging.EXPOSED in said:
+            found.append(fix.id)
+    return found
 
 
 def random_cases(seed: int) -> Iterator[str]:
@@ -102,18 +118,22 @@ def main() -> int:
             found = verdict(name)
             kinds[found["kind"]] += 1
             print(name, found["kind"], *found["hits"], found["detail"], flush=True)
+            ran = found["kind"] in ("agrees", "differs") and not variables
+            if ran and (false := false_triggers(name, found["hits"], arguments.release.version)):
+                kinds[FALSE_TRIGGER] += 1
+                print(f"  {FALSE_TRIGGER}:", *false)
             if found["kind"] in FAILURES and not arguments.names:
                 # A known small failure inside it saves the search.
                 own = set(name.split("+"))
                 known = next((each for each in smallest if set(each.split("+")) <= own), None)
                 small = known or shrunk(name, verdict)
                 smallest[small] = verdict(small)["detail"]
-            if sum(kinds.values()) - kinds["refused"] == arguments.cases:
+            if sum(kinds.values()) - kinds["refused"] - kinds[FALSE_TRIGGER] == arguments.cases:
                 break
     print(", ".join(f"{count} {kind}" for kind, count in kinds.items()))
     for name, detail in smallest.items():
         print(f"smallest: {name}: {detail}")
-    return int(any(kinds[kind] for kind in FAILURES))
+    return int(any(kinds[kind] for kind in (*FAILURES, FALSE_TRIGGER)))
 
 
 if __name__ == "__main__":

@@ -109,3 +109,17 @@ _NEEDING = {
     ],
     "context_parallel_size": [],
 }
+
+
+def as_arguments(case: Case) -> Case:
+    """The case under Megatron-LM's names, for the fixes' triggers."""
+    resumes = setting(case, "resume_after") is not None
+    return {
+        **{name: setting(case, name) for name in ARGUMENTS},
+        "transformer_impl": "local",
+        "batch_p2p_comm": True,
+        **case,
+        "num_experts": case.get("num_moe_experts"),
+        "dist_ckpt_optim_fully_reshardable": setting(case, "resume_in_another_layout"),
+        **dict.fromkeys(["save", "load"], resumes),
+    }

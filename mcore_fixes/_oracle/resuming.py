@@ -30,10 +30,14 @@ def _state(case: Case, models: list[Any], optimizer: Any, **loading: bool) -> An
     return {**of_models, "optimizer": of_optimizer}
 
 
-def save(case: Case, models: list[Any], optimizer: Any, folder: str) -> None:
+def start_manager() -> None:
     writer = sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async")
     if writer:  # before 0.20 Megatron would spawn this manager, which is slow
         vars(writer)["_results_queue"] = multiprocessing.get_context("fork").Manager().Queue()
+
+
+def save(case: Case, models: list[Any], optimizer: Any, folder: str) -> None:
+    start_manager()
     state = _state(case, models, optimizer)
     # The step count of torch's Adam. On torch 2.16, 0.21 cannot unpickle a tensor there.
     dict_list_map_inplace(lambda x: x.item() if torch.is_tensor(x) else x, state["optimizer"])

@@ -1,14 +1,17 @@
 """What a run has stored without the plugin serves one with it, and the reverse."""
 
 import os
+from argparse import Namespace
 from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
 
+from mcore_fixes import audit
 from mcore_fixes._oracle import building, resuming, training
 from mcore_fixes.verify import training_on_cpu
+from megatron.core import dist_checkpointing
 from megatron.core.datasets import indexed_dataset
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.utils import Split
@@ -101,3 +104,14 @@ def test_spawned_loader_worker_that_does_not_import_the_plugin(tmp_path):
     assert run(True, read) == [
         [([1, 2, 3, 0], [1, 1, 0, 0]), ([0, 4, 5, 6], [1] * 4), ([5, 6, 9, 7], [1] * 4)]
     ]
+
+
+def test_audit_reads_the_arguments_of_a_real_checkpoint(tmp_path):
+    def save():
+        arguments = Namespace(bf16=True, num_experts=8, params_dtype=torch.bfloat16)
+        weight = dist_checkpointing.ShardedTensor.from_rank_offsets("weight", torch.ones(2))
+        resuming.start_manager()
+        dist_checkpointing.save({"args": arguments, "weight": weight}, str(tmp_path))
+
+    run(False, save)
+    assert audit.read(tmp_path) == {"bf16": True, "num_experts": 8}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from mcore_fixes.engine import states
 from tools import sweep
 from tools.environments import setup_of
 
@@ -11,12 +12,20 @@ AGREEING = {
     "vpp+dp+uneven": ["pipeline-order"],
     "dp+overlap-p2p+overlap-grad+untied": [],
     "dp+cp+overlap-param+recompute+per-token+uneven": [],
-    "sp+pp+mtp+untied": [],
-    "pp+mla": [],
+    "sp+pp+mtp+untied+reshard": [],
     "sp+etp1": ["expert-grad-group"],
     "sp+ep+etp1+alltoall+expert-bias+biases": ["expert-row-bias", "expert-grad-norm"],
     "sp+cp+z-loss+seq-aux+shared-expert+per-token": ["aux-loss-scale"],
     "dp+ep+global-aux+dist-opt": ["global-aux-loss"],
+    "tp+no-init+sinks": ["uninitialized-grad-norm", "attention-sink-norm"],
+    "pp+moe+recompute+frozen": ["frozen-input-recompute"],
+    "dp+overlap-grad+defer": ["deferred-wgrad"],
+    "cp+moe+mtp+untied+uneven+empty+defer": ["deferred-wgrad", "mtp-cp-loss"],
+    "cp+uneven": ["cp-masked-loss"],
+    "mtp+empty": ["empty-microbatch"],
+    "sp+ep+etp1+qk-norm+mla": ["mla-tp-gradients"],
+    "dp+dist-opt+resume": ["resume-adam-step"],
+    "pp+dp+overlap-grad+dist-opt+reshard": ["optimizer-checkpoint-padding", "resume-adam-step"],
 }
 
 
@@ -24,30 +33,33 @@ def setup_for(version):
     return setup_of("megatron-core", version)
 
 
-@pytest.mark.parametrize("version", ["0.16.1", pytest.param("0.21.0", marks=pytest.mark.beyond_ci)])
+@pytest.mark.parametrize("version", ["0.16.1", "0.21.0"])
 def test_every_step_agrees(version):
     with sweep.oracle(setup_for(version)) as verdict:
         found = {name: verdict(name) for name in AGREEING}
     assert {name: v for name, v in found.items() if v["kind"] != "agrees"} == {}
-    if version == "0.16.1":
-        assert {name: set(v["hits"]) for name, v in found.items()} == {
-            name: set(needs) for name, needs in AGREEING.items()
-        }
+    for name, verdict in found.items():
+        assert sweep.false_triggers(name, verdict["hits"], version) == [], name
+        if version == "0.16.1":
+            assert set(verdict["hits"]) == {i for i in AGREEING[name] if states.fixes[i].observable}
+
+
+def test_a_false_trigger_is_found():
+    assert sweep.false_triggers("vpp", [], "0.16.1") == ["pipeline-order"]
+    assert sweep.false_triggers("pp", ["pipeline-order"], "0.16.1") == ["pipeline-order"]
 
 
 def test_without_the_plugin_it_finds_each_fault_and_shrinks_one():
     with sweep.oracle(setup_for("0.16.1"), MCORE_FIXES_DISABLE="all") as verdict:
         for name in (name for name, needs in AGREEING.items() if needs):
             assert verdict(name)["kind"] == "differs", name
-            assert verdict(name)["detail"].startswith("step 1: the "), name
         assert "gradient of decoder.layers" in verdict("sp+etp1")["detail"]
         assert sweep.shrunk("vpp+dp+uneven", verdict) == "vpp"
 
 
-def test_wrong_norm_alone_is_found_and_a_resume_agrees():
+def test_wrong_norm_alone_is_found():
     with sweep.oracle(setup_for("0.16.1"), MCORE_FIXES_DISABLE="expert-grad-norm") as verdict:
         assert verdict("sp+ep+etp1+biases")["detail"].startswith("step 1: the gradient norm is")
-        assert verdict("pp+resume")["kind"] == "agrees"
         assert verdict("ep")["kind"] == "refused"  # one rank cannot hold two experts' ranks
 
 

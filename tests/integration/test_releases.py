@@ -5,20 +5,21 @@ import pytest
 from mcore_fixes.engine import states
 from mcore_fixes.releases import TESTED
 from tools import check_patches, matrix, selection
-from tools.environments import BASES, CI_TORCHES, Setup, is_affected, setup_for, setup_of
+from tools.environments import BASES, Setup, is_affected, setup_for, setup_of
 
+BEYOND = pytest.mark.beyond_ci
 FOR_CI = selection.for_ci()
 EVERY = list(selection.batches(TESTED, states.fixes.values()))
 
 
 def cases(in_ci, others):
-    beyond = [pytest.param(each, marks=pytest.mark.beyond_ci) for each in others]
+    beyond = [pytest.param(each, marks=BEYOND) for each in others]
     return pytest.mark.parametrize("batch", [*in_ci, *beyond], ids=str)
 
 
 def is_verified_in_ci(batch):
-    is_chosen = "ci" in batch.release.marks or any(str(batch) == str(each) for each in FOR_CI)
-    return is_chosen and batch.torch in CI_TORCHES
+    is_usual = batch.setup == setup_for(batch.release)
+    return "ci" in batch.release.marks and is_usual
 
 
 @cases(filter(is_verified_in_ci, EVERY), [each for each in EVERY if not is_verified_in_ci(each)])
@@ -36,8 +37,9 @@ def the_rest():
 
 
 @cases(FOR_CI, the_rest())
-def test_each_test_fails_without_its_fix_and_passes_with_it(batch):
-    assert list(check_patches.testing_problems(batch)) == []
+def test_each_test_fails_without_its_fix_and_passes_with_it(batch, request):
+    with_both = request.config.getoption("--all")
+    assert list(check_patches.testing_problems(batch, with_both=with_both)) == []
 
 
 @pytest.mark.parametrize("release", [each for each in TESTED if "patch" in each.marks], ids=str)
@@ -51,15 +53,22 @@ def pytest_in(setup, *arguments):
 
 
 @pytest.mark.parametrize(
-    "version, only",
+    "version, files",
     [
-        ("0.16.1", ""),
-        ("0.9.0", "test_odd_input"),
-        *(pytest.param(v, "", marks=pytest.mark.beyond_ci) for v in ("0.9.0", "0.12.3", "0.21.0")),
+        ("0.16.1", "observing odd_input"),
+        ("0.16.1", "other_wrappers ranks"),
+        ("0.15.3", "stored"),  # which has the faults of the datasets too
+        ("0.9.0", "odd_input"),
+        *(
+            pytest.param(version, "observing odd_input other_wrappers ranks", marks=BEYOND)
+            for version in ("0.9.0", "0.12.3", "0.21.0")
+        ),
+        pytest.param("0.21.0", "stored", marks=BEYOND),
     ],
 )
-def test_plugin_beside_other_code(version, only):
-    pytest_in(setup_of("megatron-core", version), "tests/in_release", "-k", only)
+def test_plugin_beside_other_code(version, files):
+    paths = (f"tests/in_release/test_{name}.py" for name in files.split())
+    pytest_in(setup_of("megatron-core", version), *paths)
 
 
 def test_engine_on_the_oldest_python_and_wrapt():

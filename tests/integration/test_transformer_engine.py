@@ -18,7 +18,7 @@ def image():
 
 
 def test_everything_passes(image):
-    code, rows = verify(image, **NGC)
+    code, rows = verify(image, "--require", "transformer-engine,megatron-core,resume-lr", **NGC)
     assert (code, {row["verdict"] for row in rows}) == (0, {"cured", "not affected"}), rows
     assert "transformer-engine" in {row["project"] for row in rows}
 
@@ -27,6 +27,9 @@ def test_one_that_does_not_load_is_left_alone_and_named(image, tmp_path):
     copy = shutil.copytree(image.folders()[0], tmp_path / "te")
     (copy / "transformer_engine/pytorch/__init__.py").write_text("raise OSError('libcuda.so.1')")
     code, [loss, experts] = verify(image, "te-loss-gradient", "expert-grad-group", ahead=[copy])
+    assert (
+        verify(image, "scatter-noncontiguous", "--require=te-loss-gradient", ahead=[copy])[0] == 1
+    )
     assert (code, loss["verdict"], experts["verdict"]) == (0, "not checked", "cured")
     assert "libcuda.so.1" in loss["note"] and "its experts were not checked" in experts["note"]
 
