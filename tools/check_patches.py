@@ -107,6 +107,16 @@ def testing_problems(
                 yield f"{fix.id}: with {way}, other bits than with the plugin in {odd}"
 
 
+def harm_problems(setup: Setup, fixes: Sequence[Fix], **options: Any) -> Iterator[str]:
+    """A test that passes without its fix has to give the same bits with it."""
+    plain, wrapped = run_tests(setup, fixes, **options, **OFF), run_tests(setup, fixes, **options)
+    for fix in fixes:
+        if "failures" in wrapped[fix.id]:
+            yield f"{fix.id}: its test fails with the plugin: {wrapped[fix.id]['failures']}"
+        elif plain[fix.id].get("bits", wrapped[fix.id]["bits"]) != wrapped[fix.id]["bits"]:
+            yield f"{fix.id}: the plugin changes the bits of a test that passes without it"
+
+
 def prove(whole: Batch, with_tests: bool, with_plugin: dict[str, Any] | None = None) -> list[str]:
     """Record the proof of each patch that the batch's release has, and return the problems."""
     batch = Batch(whole.release, [fix for fix in whole.fixes if is_affected(fix, whole.release)])

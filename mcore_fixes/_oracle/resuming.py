@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
 import multiprocessing
-import sys
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
+from .. import projects
+from ..fixes.checkpoint.checkpoint_writer_hang import WRITER
 from . import weights
 from .case import Case, setting
 
@@ -31,9 +33,10 @@ def _state(case: Case, models: list[Any], optimizer: Any, **loading: bool) -> An
 
 
 def start_manager() -> None:
-    writer = sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async")
-    if writer:  # before 0.20 Megatron would spawn this manager, which is slow
-        vars(writer)["_results_queue"] = multiprocessing.get_context("fork").Manager().Queue()
+    """Before 0.20 Megatron would spawn it, which is slow."""
+    if projects.has_module(WRITER):
+        queue = multiprocessing.get_context("fork").Manager().Queue()
+        vars(importlib.import_module(WRITER))["_results_queue"] = queue
 
 
 def save(case: Case, models: list[Any], optimizer: Any, folder: str) -> None:

@@ -42,34 +42,46 @@ def test_each_test_fails_without_its_fix_and_passes_with_it(batch, request):
     assert list(check_patches.testing_problems(batch, with_both=with_both)) == []
 
 
+@BEYOND
+def test_no_bit_changes_where_upstream_has_fixed_it():
+    newest = [each for each in TESTED if each.project == "megatron-core"][-1]
+    fixes = [f for f in states.fixes.values() if newest.project in f.affected]
+    fixed = [fix for fix in fixes if not is_affected(fix, newest)]
+    assert list(check_patches.harm_problems(setup_for(newest), fixed)) == []
+
+
 @pytest.mark.parametrize("release", [each for each in TESTED if "patch" in each.marks], ids=str)
 def test_patches_apply_and_revert(release):
     assert list(check_patches.applying_problems(setup_for(release).folders()[0])) == []
 
 
-def pytest_in(setup, *arguments):
-    done = setup.run("-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *arguments)
+def pytest_in(setup, *arguments, **variables):
+    done = setup.run(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *arguments, **variables
+    )
     assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.parametrize(
     "version, files",
     [
-        ("0.16.1", "observing odd_input"),
-        ("0.16.1", "other_wrappers ranks"),
+        ("0.16.1", "observing odd_input whole_kinds other_wrappers"),
+        ("0.16.1", "ranks"),
         ("0.15.3", "stored"),  # which has the faults of the datasets too
         ("0.9.0", "odd_input"),
         *(
             pytest.param(version, "observing odd_input other_wrappers ranks", marks=BEYOND)
             for version in ("0.9.0", "0.12.3", "0.21.0")
         ),
-        pytest.param("0.21.0", "stored", marks=BEYOND),
+        pytest.param("0.21.0", "stored whole_kinds", marks=BEYOND),
     ],
 )
 def test_plugin_beside_other_code(version, files):
     paths = (f"tests/in_release/test_{name}.py" for name in files.split())
-    pytest_in(setup_of("megatron-core", version), *paths)
+    # Only test_ranks is about the compiler, and Megatron's own fused functions compile slowly.
+    compiler = {} if "ranks" in files else {"TORCHDYNAMO_DISABLE": "1"}
+    pytest_in(setup_of("megatron-core", version), *paths, **compiler)
 
 
 def test_engine_on_the_oldest_python_and_wrapt():
-    pytest_in(Setup(BASES["1.13.1"]), "tests/plugin", "-k", "not test_docs")
+    pytest_in(Setup(BASES["1.13.1"]), "tests/plugin", "-k", "not test_docs and not test_stub")

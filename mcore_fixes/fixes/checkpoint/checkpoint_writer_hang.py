@@ -149,6 +149,7 @@ FIX = Fix(
             wrap_finalize,
             f"{STRATEGIES}.state_dict_saver:save_state_dict_async_finalize"
             "(storage_writer, global_metadata, dist_wrapper)",
+            innermost=True,
         ),
     ],
     affected={"megatron-core": Releases("0.8", "0.16")},

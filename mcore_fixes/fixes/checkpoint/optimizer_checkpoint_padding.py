@@ -24,7 +24,7 @@ GATHER = "get_parameter_state_dp_zero"
 def wrap(original: Function) -> Function:
     def sharded_state(self: Any, *args: Any, **kwargs: Any) -> Any:
         # For loading, the slices are only somewhere to put the values.
-        if argument(args, kwargs, 1, "is_loading") or not _is_at_risk(self, original):
+        if not _is_at_risk(self, original) or argument(args, kwargs, 1, "is_loading"):
             return original(self, *args, **kwargs)
         gather = getattr(self, GATHER)
         with ExitStack() as stack:

@@ -62,7 +62,7 @@ FIX = Fix(
     symptom="With fully_shard, a dummy step makes Adam's first updates too small",
     example="Adam's first update at rate 1 is 0.744. It should be 1.",
     targets=[
-        Target(wrap, f"{package}.fully_shard:fully_shard_optimizer(optimizer)")
+        Target(wrap, f"{package}.fully_shard:fully_shard_optimizer(optimizer)", innermost=True)
         for package in PACKAGES.values()
     ],
     affected={"megatron-core": Releases("0.17", "0.19"), "megatron-fsdp": Releases("0.4")},

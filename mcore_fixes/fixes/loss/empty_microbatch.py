@@ -83,7 +83,7 @@ FIX = Fix(
     "is NaN. It should be 2.",
     targets=[
         step_target(wrap_step),
-        Target(wrap_roll, f"{MTP}:roll_tensor(tensor)", optional=True),
+        Target(wrap_roll, f"{MTP}:roll_tensor(tensor)", optional=True, innermost=True),
     ],
     affected={"megatron-core": Releases("0.8", "0.16")},
     bug=f"{MEGATRON_LM}/pull/3396",

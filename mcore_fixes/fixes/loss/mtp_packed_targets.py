@@ -63,7 +63,7 @@ FIX = Fix(
     symptom="MTP loses or mixes targets in padded packed sequences, and at CP>1 can raise",
     example="Documents 1, 2, 3 and 4, 5, 6, 7, each padded to 4 tokens, give the next tokens "
     "2, 3, 0, 4, 5, 6, 0, 7. They should be 2, 3, 0, 0, 5, 6, 7, 0.",
-    targets=[Target(wrap, f"{MTP}:roll_tensor(tensor, shifts, dims)")],
+    targets=[Target(wrap, f"{MTP}:roll_tensor(tensor, shifts, dims)", innermost=True)],
     affected={"megatron-core": Releases("0.16", "0.19")},
     bug=f"{MEGATRON_LM}/issues/4747",
     upstream="fixed in megatron-core 0.20",

@@ -36,4 +36,6 @@ def wrap_marking(original: Function) -> Function:
 
 
 def giving_way() -> Target:
-    return Target(wrap_marking, f"{LAYERS}:set_tensor_model_parallel_attributes(tensor)")
+    return Target(
+        wrap_marking, f"{LAYERS}:set_tensor_model_parallel_attributes(tensor)", innermost=True
+    )

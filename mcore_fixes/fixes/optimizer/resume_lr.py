@@ -3,7 +3,7 @@
 Loading the optimizer restores each group's bounds, which beat the scheduler's: under
 override_opt_param_scheduler we keep the group's own. Megatron pairs saved groups with live ones by
 a key that is ambiguous, or that holds the bounds and so raises: we pair them, and lend both sides
-keys that agree. And the scheduler steps before it restores weight decay: we set that afterwards.
+keys that agree. And the scheduler steps before it restores weight decay: we step it again, by 0.
 """
 
 from __future__ import annotations
@@ -118,23 +118,31 @@ def _paired(groups: list[Any], state_dict: Any) -> Any:
 
 def wrap_scheduler_load(original: Function) -> Function:
     def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        before = _decays(self)
         result = original(self, *args, **kwargs)
-        for group, decay in _stale_decays(self) or ():
-            if acts(ID, "weight decay was set before the checkpoint's was read; set it again"):
-                group["weight_decay"] = decay
+        if (
+            _decays(self) != before
+            and _is_stale(self)
+            and acts(ID, "weight decay was set before the checkpoint's was read; set it again")
+        ):
+            self.step(increment=0)
         return result
 
     return load_state_dict
 
 
 @inspection(ID)
-def _stale_decays(scheduler: Any) -> list[tuple[Any, float]]:
+def _decays(scheduler: Any) -> list[Any]:
+    return [scheduler.start_wd, scheduler.end_wd, scheduler.wd_incr_steps, scheduler.wd_incr_style]
+
+
+@inspection(ID)
+def _is_stale(scheduler: Any) -> bool:
     by_group = len(inspect.signature(scheduler.get_wd).parameters)
-    right = [
-        (group, scheduler.get_wd(*[group][:by_group]) * group.get("wd_mult", 1.0))
+    return any(
+        group["weight_decay"] != scheduler.get_wd(*[group][:by_group]) * group.get("wd_mult", 1.0)
         for group in scheduler.optimizer.param_groups
-    ]
-    return [(group, decay) for group, decay in right if group["weight_decay"] != decay]
+    )
 
 
 FIX = Fix(

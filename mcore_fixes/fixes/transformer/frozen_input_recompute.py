@@ -22,11 +22,17 @@ HOMES = (
 )
 
 
-def _wrapper(original: Function, function_at: int, inputs_from: int) -> Function:
+def _wrapper(
+    original: Function, function_at: int, inputs_from: int, is_right: Function | None = None
+) -> Function:
     def checkpoint(*args: Any, **kwargs: Any) -> Any:
         index = _input_to_mark(args, kwargs, function_at, inputs_from)
-        if index is not None and acts(
-            ID, "recomputed layers with a frozen input were to get no gradient; gave them one"
+        if (
+            index is not None
+            and not (is_right and is_right(args[0]))
+            and acts(
+                ID, "recomputed layers with a frozen input were to get no gradient; gave them one"
+            )
         ):
             args = (*args[:index], args[index].detach().requires_grad_(), *args[index + 1 :])
         return original(*args, **kwargs)
@@ -43,7 +49,15 @@ def wrap_te(original: Function) -> Function:
 
 
 def wrap_without_output(original: Function) -> Function:
-    return _wrapper(original, 1, 2)
+    @inspection(ID)
+    def keeps_the_graph(checkpoint: Any) -> bool:
+        """As it does from 0.21, by not checkpointing."""
+        import torch
+
+        weight = torch.ones(1, device="cpu", requires_grad=True)
+        return bool(original(type(checkpoint)(), weight.mul, weight.detach()).requires_grad)
+
+    return _wrapper(original, 1, 2, keeps_the_graph)
 
 
 @inspection(ID)
@@ -76,7 +90,9 @@ def _modules_behind(function: Any) -> list[Any]:
         return []
     if {"start", "end"} <= held.keys() and hasattr(owner, "layers"):
         return list(owner.layers[held["start"] : held["end"]])
-    is_core = hasattr(owner, "core_attention") and function.__name__ == "custom_forward"
+    is_core = (
+        hasattr(owner, "core_attention") and getattr(function, "__name__", "") == "custom_forward"
+    )
     return [owner.core_attention if is_core else owner]
 
 
@@ -89,7 +105,9 @@ FIX = Fix(
     "Both should.",
     targets=[
         Target(
-            wrap_plain, *(f"{m}:checkpoint(function, distribute_saved_activations)" for m in HOMES)
+            wrap_plain,
+            *(f"{m}:checkpoint(function, distribute_saved_activations)" for m in HOMES),
+            innermost=True,
         ),
         Target(
             wrap_te,
@@ -102,6 +120,7 @@ FIX = Fix(
                 )
             ),
             optional=True,
+            innermost=True,
         ),
         Target(
             wrap_without_output,

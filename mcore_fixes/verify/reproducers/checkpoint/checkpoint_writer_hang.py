@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import CheckpointException
 from megatron.core import dist_checkpointing
 
 from .... import projects
-from ....fixes.checkpoint.checkpoint_writer_hang import WRITER
+from ....fixes.checkpoint.checkpoint_writer_hang import STRATEGIES, WRITER
 from .. import Absent
 
 RANKS = 1
@@ -24,6 +24,7 @@ PATIENCE = 4  # seconds
 
 if not projects.has_module(WRITER):
     raise Absent("this release has no writer of its own")
+importlib.import_module(f"{STRATEGIES}.state_dict_saver")
 filesystem_async: Any = importlib.import_module(WRITER)
 
 

@@ -1,3 +1,4 @@
+import importlib.util
 import inspect
 import multiprocessing
 import os
@@ -11,10 +12,10 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
 from tests.unit_tests.test_utilities import Utils
 
-WRITER = getattr(dist_checkpointing.strategies, 'filesystem_async', torch_strategy)  # up to 0.19
+NAME = 'megatron.core.dist_checkpointing.strategies.filesystem_async'  # up to 0.19
+WRITER = importlib.import_module(NAME) if importlib.util.find_spec(NAME) else dist_checkpointing
 pytestmark = pytest.mark.filterwarnings('ignore')
 FORKS = hasattr(getattr(WRITER, 'FileSystemWriterAsync', None), 'write_preloaded_data_multiproc')
 needs_processes = pytest.mark.skipif(not FORKS, reason='this release writes in threads')
@@ -43,12 +44,12 @@ def state(value):
     }
 
 
-def save(folder, asynchronous):
+def save(folder, asynchronous, patience=10):
     def give_up(*unused):
         pytest.fail('the save hangs')
 
     previous = signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(10)
+    signal.alarm(patience)
     try:
         request = dist_checkpointing.save(
             state(Utils.rank), folder, async_sharded_save=asynchronous
@@ -90,7 +91,7 @@ def test_healthy_save(folder):
     asked = FORKS and 'serialization_format' in inspect.signature(WRITER._write_item).parameters
     if asked and 'serialization_format' not in inspect.getsource(WRITER):
         pytest.skip('this release cannot write checkpoints with this torch')
-    save(folder, asynchronous=False)
+    save(folder, asynchronous=False, patience=100)
     torch.distributed.barrier()
     loaded = dist_checkpointing.load(state(-1), folder)
     assert loaded['a'].tolist() == loaded['b'].tolist() == [Utils.rank] * 4

@@ -1,3 +1,4 @@
+import importlib.util
 import multiprocessing
 import shutil
 import tempfile
@@ -7,13 +8,13 @@ import pytest
 import torch
 
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
 from tests.unit_tests.test_utilities import Utils
 
-WRITER = getattr(dist_checkpointing.strategies, 'filesystem_async', torch_strategy)  # up to 0.19
+NAME = 'megatron.core.dist_checkpointing.strategies.filesystem_async'  # up to 0.19
+WRITER = importlib.import_module(NAME) if importlib.util.find_spec(NAME) else dist_checkpointing
 SIZES = 192, 70, 200, 192, 500
 
 

@@ -21,10 +21,10 @@ MICROBATCHES = 3
 class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.dense, self.experts = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+        self.first, self.second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
 
     def forward(self, hidden):
-        return self.experts(self.dense(hidden).tanh())
+        return self.second(self.first(hidden).tanh())
 
 
 def batch(step, microbatch, rank):
