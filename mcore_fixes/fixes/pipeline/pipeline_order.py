@@ -113,7 +113,7 @@ def _came_back_crossed(received: Any, noted: _Exchange) -> bool:
 
 FIX = Fix(
     id=ID,
-    symptom="Wrong losses and gradients with the interleaved schedule at PP=2",
+    symptom="Wrong losses and gradients with interleaving and batched messages at PP=2",
     example="Four chunks y = w*x + 1 with w = 2, 3, 4, 5 on inputs 1, 2, 3, 4 give losses 206, "
     "326, 426, 546. They should be 206, 326, 446, 566.",
     targets=[
