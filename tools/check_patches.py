@@ -52,6 +52,8 @@ def applying_problems(source: Path) -> Iterator[str]:
     for entry in entries:
         if entry.state != patching.NOT_APPLIED:
             yield f"{entry.fix.id}: {entry.state}: {entry.detail}"
+        elif not entry.fix.affected[entry.tree.project].include(entry.tree.version):
+            yield f"{entry.fix.id}: its patch also fits {entry.tree.version}, which has no fault"
     tree = entries[0].tree
     good = [entry.patch for entry in entries if entry.patch and entry.state == patching.NOT_APPLIED]
     subsets = [

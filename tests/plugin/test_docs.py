@@ -61,7 +61,9 @@ def test_patch_headers(fix):
         assert "Signed-off-by" not in patch.text
         # check_ranks compares the modules that hold targets, so it has to find each patch there.
         modules = {name[: -len(".py")].replace("/", ".") for name in patch.files}
-        assert modules & {place.module for target in fix.targets for place in target.places}
+        assert modules & {
+            p.module for f in states.fixes.values() for t in f.targets for p in t.places
+        }
 
 
 @each_fix

@@ -51,12 +51,8 @@ def _set_deferring(configs: list[Any], value: bool) -> None:
 
 @inspection(ID)
 def _overlapped_bucket(model: Any, module: Any) -> Any:
-    from megatron.core import parallel_state
-
     last = model[-1] if isinstance(model, list) and module is not None else model
     if module is None or not getattr(getattr(last, "ddp_config", None), "overlap_grad_reduce", 0):
-        return None
-    if parallel_state.get_data_parallel_world_size(with_context_parallel=True) == 1:
         return None
     weight = module.output_layer.weight
     if not weight.requires_grad:
@@ -69,13 +65,21 @@ def _overlapped_bucket(model: Any, module: Any) -> Any:
 def wrap_reduction(original: Function) -> Function:
     def start_grad_sync(self: Any, *args: Any, **kwargs: Any) -> Any:
         waiting = getattr(self, "__dict__", {}).get(HELD)
-        if waiting is not None and acts(
-            ID, "a bucket was to be reduced before its deferred gradient was in; held it back"
-        ):
+        if waiting is not None and acts(ID, _what_was_met()):
             return waiting.append(partial(original, self, *args, **kwargs))
         return original(self, *args, **kwargs)
 
     return start_grad_sync
+
+
+@inspection(ID)
+def _what_was_met() -> str | None:
+    """A lone replica can lose the race too, but only if its backend copies the bucket."""
+    from megatron.core import parallel_state
+
+    is_alone = parallel_state.get_data_parallel_world_size(with_context_parallel=True) == 1
+    met = "a bucket was to be reduced before its deferred gradient was in; held it back"
+    return None if is_alone else met
 
 
 def _release(bucket: Any) -> None:
