@@ -103,6 +103,7 @@ FIX = Fix(
     upstream="fixed in megatron-core 0.20",
     upstream_commit="32a03b77c560f5f90115d49b59e4f1809a34726f",
     checkpoints="the optimizer state in one that is already written is corrupt",
-    trigger="use_distributed_optimizer and overlap_grad_reduce and "
-    "dist_ckpt_optim_fully_reshardable and depends('a bucket that ends in padding')",
+    trigger="use_distributed_optimizer and dist_ckpt_optim_fully_reshardable and "
+    "(overlap_grad_reduce or pipeline_model_parallel_size > 1) and "
+    "depends('a bucket that ends in padding')",
 )
