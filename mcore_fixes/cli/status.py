@@ -21,6 +21,8 @@ from ..engine import hooks, settings, states
 from ..engine.log import describe
 from .output import say
 
+IS_PATCHED = "the source has its patch"
+
 
 def run(arguments: Namespace) -> int:
     os.environ.pop(settings.STRICT, None)  # report every failed fix, not only the first
@@ -34,7 +36,7 @@ def run(arguments: Namespace) -> int:
             absent = f"{' or '.join(fix.affected)} is not installed"
             found.update(state=states.NOT_NEEDED, reason=absent)
         if fix.id in patched:
-            found["reason"] += "; the source has its patch"
+            found["reason"] += f"; {IS_PATCHED}"
             if found["state"] == states.DISABLED:
                 found["reason"] += f", until `mcore-fixes patch revert {fix.id}`"
     untested = [
@@ -71,6 +73,8 @@ def run(arguments: Namespace) -> int:
 def _in_brief(reason: str) -> str:
     """What fits the line, without the names of the wrapped functions. The JSON has it all."""
     notes = [note for note in reason.split("; ") if not note.startswith("wraps ")]
+    if notes and notes[-1].startswith(IS_PATCHED):  # which counts for more than all the rest
+        return notes[-1]
     width = max(shutil.get_terminal_size().columns, 100) - 42
     return textwrap.shorten("; ".join(notes), width, placeholder=" ...")
 
