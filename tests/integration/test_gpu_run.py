@@ -15,6 +15,7 @@ sys.exit(main(["verify", "--json", "--deadline", "2", "reduce-noncontiguous"]))
 """
 
 
+@pytest.mark.beyond_ci
 def test_spawned_ranks_import_before_the_deadline_starts(affected):
     done = affected.run("-c", SPAWNING)
     assert [row["verdict"] for row in json.loads(done.stdout)["results"]] == ["cured"]

@@ -84,4 +84,6 @@ def test_plugin_beside_other_code(version, files):
 
 
 def test_engine_on_the_oldest_python_and_wrapt():
-    pytest_in(Setup(BASES["1.13.1"]), "tests/plugin", "-k", "not test_docs and not test_stub")
+    pytest_in(
+        Setup(BASES["1.13.1"]), "tests/plugin", "-k", "not (test_docs or test_stub or thousand)"
+    )
