@@ -43,11 +43,11 @@ outcomes: dict[Place, Outcome] = {}
 unimportable: dict[str, str] = {}  # by module: the error, where someone has tried
 
 
-def of_fix(fix: Fix, of_wrappers: Outcome | None = None) -> Outcome:
+def _of_fix(fix: Fix, settled: dict[str, Outcome]) -> Outcome:
     caveat = "which does not turn off a source patch"
     if fix.id in disabled:
         return Outcome(DISABLED, f"turned off by {settings.DISABLE}, {caveat}")
-    outcome = _with_notes(fix, of_wrappers or _of_wrappers(fix))
+    outcome = _with_notes(fix, settled[fix.id])
     if fix.id not in observing:
         return outcome
     notes = [f"it only observes: {observing[fix.id]}, {caveat}"]
@@ -135,7 +135,7 @@ def settle(chosen: Iterable[Fix]) -> dict[str, Outcome]:
 
 def of_all() -> dict[str, Outcome]:
     settled = settle(fixes.values())
-    return {fix.id: of_fix(fix, settled.get(fix.id)) for fix in fixes.values()}
+    return {fix.id: _of_fix(fix, settled) for fix in fixes.values()}
 
 
 def failures(found: dict[str, Outcome]) -> dict[str, str]:

@@ -31,6 +31,10 @@ def is_whole_step(step: Function) -> bool:
     return is_whole
 
 
+def config_of(is_whole: bool, args: Any, kwargs: Any) -> Any:
+    return argument(args, kwargs, 6 if is_whole else 3, "config")
+
+
 def adjusting_the_loss(original: Function, adjust: Function) -> Function:
     """`adjust(outputs, config, args, kwargs)` may replace the (loss, tokens, report) of the loss
     function, where the schedule is about to divide the loss by those tokens."""
@@ -39,7 +43,7 @@ def adjusting_the_loss(original: Function, adjust: Function) -> Function:
 
     def step(*args: Any, **kwargs: Any) -> Any:
         theirs = argument(args, kwargs, index, name)
-        config = argument(args, kwargs, 6 if is_whole else 3, "config")
+        config = config_of(is_whole, args, kwargs)
         if not callable(theirs) or getattr(config, "calculate_per_token_loss", True):
             return original(*args, **kwargs)
 

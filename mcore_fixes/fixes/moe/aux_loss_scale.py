@@ -17,8 +17,7 @@ from typing import Any
 
 from ...engine.gate import acts, inspection
 from ...fix import Fix, Function, Releases, Target
-from .._calls import argument
-from .._step import dry_step, is_whole_step, step_target
+from .._step import config_of, dry_step, is_whole_step, step_target
 from .._upstream import MEGATRON_LM
 from . import _router_losses as losses
 from ._router_losses import ROUTER, SCALER, missing_factor, once, stand_in, state
@@ -107,7 +106,7 @@ def wrap_step(original: Function) -> Function:
     def find_factor(args: Any, kwargs: Any) -> Fraction | None:
         from megatron.core import parallel_state
 
-        config = argument(args, kwargs, 6 if is_whole else 3, "config")
+        config = config_of(is_whole, args, kwargs)
         if not getattr(config, "num_moe_experts", None) or not _has_a_loss(config):
             return None
         given = signature.bind(*args, **kwargs).arguments
