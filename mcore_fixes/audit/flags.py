@@ -62,7 +62,7 @@ def read(typed: Sequence[str]) -> Settings:
         word.partition("=")[0][2:] in KNOWN and "_" in word.partition("=")[0] for word in words
     )
     found = {} if is_other or given.get("elsewhere") else dict(DEFAULTS)
-    for name in given.keys() & KNOWN.keys():
+    for name in sorted(given.keys() & KNOWN.keys()):
         text = " ".join(given[name]) if name in LISTS else given[name]
         try:
             found[name] = KNOWN[name].parse(text)

@@ -37,7 +37,7 @@ def judge(fix: Fix, settings: Settings, versions: dict[str, str | None]) -> Judg
     """`versions` has megatron-core's and Transformer Engine's, which may be None."""
     trigger = _Trigger(settings, versions)
     parts = [trigger.visit(ast.parse(fix.trigger, mode="eval").body)]
-    for project in fix.affected.keys() & {CORE, TE}:
+    for project in sorted(fix.affected.keys() & {CORE, TE}):
         version, releases = versions[project], fix.affected[project]
         is_unmeasured = project == CORE and version and projects.minor(version) < OLDEST_MEASURED
         if is_unmeasured and releases.start_after(version):

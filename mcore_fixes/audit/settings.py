@@ -122,7 +122,7 @@ DEFAULTS = {name: each.default for name, each in KNOWN.items() if name not in WI
 
 def understood(texts: dict[str, str]) -> Settings:
     found = {}
-    for name in texts.keys() & KNOWN.keys():
+    for name in sorted(texts.keys() & KNOWN.keys()):
         try:
             found[name] = KNOWN[name].parse(texts[name].strip())
         except ValueError:

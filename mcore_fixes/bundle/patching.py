@@ -69,7 +69,7 @@ class Entry(NamedTuple):
 
 def read(root: Path, patches: Sequence[Patch]) -> stack.Files:
     names = {name for patch in patches for name in patch.files if (root / name).is_file()}
-    return {name: (root / name).read_bytes() for name in names}
+    return {name: (root / name).read_bytes() for name in sorted(names)}
 
 
 def trees(target: Path | None) -> list[Tree]:
@@ -100,7 +100,7 @@ def opened(found: Sequence[Tree], to_change: bool) -> Iterator[None]:
         for tree in found:
             if to_change:
                 names = {name for patch in tree.patches for name in patch.files}
-                replacing.recover(tree.folder, (tree.root / name for name in names))
+                replacing.recover(tree.folder, (tree.root / name for name in sorted(names)))
             elif replacing.is_unfinished(tree.folder):
                 raise PatchError(
                     f"a `patch apply` or `patch revert` was killed while it changed {tree.folder}. "
@@ -176,18 +176,26 @@ def _changed_files(tree: Tree, due: Sequence[Entry], reverse: bool) -> dict[Path
         files = stack.build(clean, [p for p in tree.patches if p in wanted], tree.patches)
     except PatchError as error:
         raise PatchError(f"{error}.\nNothing was changed.") from None
-    changed = [name for name, content in files.items() if content != tree.files[name]]
+    changed = sorted(name for name, content in files.items() if content != tree.files[name])
+    problems = []
     for name in changed:
-        ids = {patch.fix_id for patch in (*present, *wanted) if name in patch.files}
-        _require_writable(tree.root / name, ", ".join(e.fix.id for e in due if e.fix.id in ids))
+        read_only = _read_only_part(tree.root / name)
+        if read_only:
+            owners = {patch.fix_id for patch in (*present, *wanted) if name in patch.files}
+            fix_ids = ", ".join(entry.fix.id for entry in due if entry.fix.id in owners)
+            problems.append(f"{fix_ids}: cannot change {name}, because {read_only} is read-only.\n")
+    if problems:
+        raise PatchError(
+            "".join(problems)
+            + "Nothing was changed. Make it writable, or use the plugin (import mcore_fixes)."
+        )
     return {tree.root / name: files[name] for name in changed}
 
 
-def _require_writable(path: Path, fix_ids: str) -> None:
+def _read_only_part(path: Path) -> Path | None:
+    """The file itself or its folder, if either keeps the file from being replaced."""
     for each in (path, path.resolve().parent):
         # By the mode too, since root may write where someone meant nothing to be written.
         if not os.access(each, os.W_OK) or not each.stat().st_mode & stat.S_IWUSR:
-            raise PatchError(
-                f"{fix_ids}: cannot change {path}, because {each} is read-only.\n"
-                "Nothing was changed. Make it writable, or use the plugin (import mcore_fixes)."
-            )
+            return each
+    return None

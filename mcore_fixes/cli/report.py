@@ -81,7 +81,7 @@ def _merged(files: list[File]) -> dict[str, Any]:
                 failed[fix_id, reason].append(file)
     return {
         "ranks": _ranks(files),
-        "versions": {name: sorted(found) for name, found in versions.items()},
+        "versions": {name: sorted(found) for name, found in sorted(versions.items())},
         "fired": [
             {"id": key[0], "only_observed": key[1], "hits": hits[key], "ranks": _ranks(fired[key])}
             for key in sorted(fired)

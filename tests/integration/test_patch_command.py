@@ -123,6 +123,17 @@ def test_all_or_nothing(tree, patch, spoil):
     assert snapshot(tree) == before
 
 
+def test_refusal_does_not_depend_on_the_hash_seed(tree):
+    read_only_folder(tree)
+    said = set()
+    for seed in "12":
+        arguments = "-m", "mcore_fixes", "patch", "apply", "--target", tree
+        variables = {**os.environ, "PYTHONHASHSEED": seed}
+        said.add(command(*arguments, stderr=subprocess.PIPE, env=variables).communicate()[1])
+    [message] = said
+    assert "fake-backend-options" in message and "resume-lr" in message
+
+
 def test_checkout_whose_number_is_ahead_of_its_fixes(tree, patch):
     info = tree / "megatron/core/package_info.py"
     info.write_text(info.read_text().replace("MINOR = 16", "MINOR = 19"))

@@ -277,6 +277,13 @@ def test_wrong_arguments(audit, arguments, cause):
     assert code == 2 and cause in error
 
 
+@pytest.mark.parametrize("flags", [FLAGS, "--num-experts a --micro-batch-size b --bf16 c"])
+def test_output_does_not_depend_on_the_hash_seed(sandbox, flags):
+    command = "-m", "mcore_fixes", "audit", "--json", "--release", "0.16", "--", *flags.split()
+    runs = [sandbox.python(*command, PYTHONHASHSEED=seed) for seed in "123"]
+    assert len({done.stdout + done.stderr for done in runs}) == 1
+
+
 def test_table_for_the_installed_release(sandbox):
     command = "-m", "mcore_fixes", "audit", "--", *FLAGS.split()
     assert "--release X.Y" in sandbox.python(*command).stderr
