@@ -1,26 +1,31 @@
-"""What a fix declares. The engine, `verify`, `patch` and the docs all read these records."""
+"""What a fix declares. The engine, the commands and the docs all read these declarations."""
 
 from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Callable, NamedTuple
 
 from . import projects
 
 Function = Callable[..., Any]
 
+# What many fixes have to say about stored checkpoints.
+TRAINED_WITH_THE_BUG = "Existing checkpoints still load, but hold weights trained with this bug."
+NOT_INVOLVED = "The bug changes no weight and no file, so existing checkpoints are sound."
+
 
 class NotNeeded(Exception):
-    """Raised by a `wrap` function that finds upstream's code already right."""
+    """Raised by a `wrap` function that finds upstream's code right. The message is a sentence."""
 
 
 class CannotWrap(Exception):
-    """Raised by a `wrap` function that does not know the code well enough to change it."""
+    """Raised by a `wrap` function that does not know the code. The message is a sentence."""
 
 
 class Place:
-    """A function, written `module:name(parameters)`.
+    """Where a release keeps a function, written `module:name(parameters)`.
 
     The parameters are those that the wrapper relies on: the leading positional ones in order,
     and after `*` the keyword-only ones. The function may have more.
@@ -40,10 +45,14 @@ class Place:
 class Target:
     """One function to wrap, and every place where some release keeps it.
 
-    `wrap` takes upstream's function and returns its replacement. An `optional` target is one that
-    only some of the affected releases have. An `innermost` one corrects what upstream's function
-    is finally given, or is imported by name elsewhere, so it goes beneath the wrappers that other
-    code has already put there.
+        Target(wrap, "megatron.core.tensor_parallel.mappings:_reduce(input_)")
+
+    `wrap` takes upstream's function and returns its replacement. Fixes that name the same `wrap`
+    and the same place share one wrapper.
+
+    An `optional` target is one that only some of the affected releases have. An `innermost` target
+    goes beneath the wrappers that a trainer has already put there, so that it sees the arguments
+    that upstream's function finally gets.
     """
 
     def __init__(
@@ -55,66 +64,112 @@ class Target:
     ) -> None:
         self.wrap = wrap
         self.places = [Place(text) for text in places]
-        self.optional, self.innermost = optional, innermost
+        self.optional = optional
+        self.innermost = innermost
         self.project = projects.owner(self.places[0].module)
 
 
 class Releases(NamedTuple):
-    """From `first` to `last`, or onwards if upstream still has the fault.
+    """The releases that have a bug: `Releases("0.8", fixed_in="0.19")` is 0.8 to 0.18.
 
-    "0.16" stands for all of that minor release, and "0.16.1" for one patch release.
+    Without `fixed_in`, upstream still has the bug. All bounds are minor releases.
     """
 
-    first: str
-    last: str | None = None
-    but: tuple[str, ...] = ()  # in between, and without the fault
+    first: str = "0.0"
+    fixed_in: str | None = None
+    but: tuple[str, ...] = ()  # releases in between that do not have the bug
 
     def include(self, version: str) -> bool:
-        is_inside = _compare(version, self.first) >= 0 >= _compare(version, self.last or version)
-        return is_inside and all(_compare(version, spared) for spared in self.but)
+        minor = projects.minor(version)
+        if self.start_after(version) or minor in map(projects.minor, self.but):
+            return False
+        return self.fixed_in is None or minor < projects.minor(self.fixed_in)
 
     def start_after(self, version: str | None) -> bool:
-        return version is not None and _compare(version, self.first) < 0
+        return version is not None and projects.minor(version) < projects.minor(self.first)
+
+    def include_installed(self, project: str) -> bool:
+        """Whether the installed code may have the bug. An unknown version may."""
+        folder = projects.folder(project)
+        return folder is None or _may_have_bug(self, project, folder)
 
     def __str__(self) -> str:
-        if self.last is None:
+        if self.fixed_in is None:
             return f"{self.first} and later"
-        span = self.first if self.first == self.last else f"{self.first} to {self.last}"
+        major, minor = projects.minor(self.fixed_in)
+        last = f"{major}.{minor - 1}"
+        if self.first == Releases().first:
+            return f"up to {last}"
+        span = last if self.first == last else f"{self.first} to {last}"
         return f"{span}, except {', '.join(self.but)}" if self.but else span
 
 
 @functools.lru_cache(maxsize=None)
-def _compare(version: str, end: str) -> int:
-    """Negative, zero or positive, going by as many numbers as `end` has."""
-    bound = projects.parsed(end).release
-    found = (*projects.parsed(version).release, 0)[: len(bound)]
-    return (found > bound) - (found < bound)
+def _may_have_bug(releases: Releases, project: str, folder: str) -> bool:
+    version = projects.version(project)
+    if version is None or releases.include(version):
+        return True
+    # Upstream's main branch has the next release's number long before it has that release's fixes.
+    fixing = [each for each in (releases.fixed_in, *releases.but) if each]
+    has_fixing_number = any(projects.parse(version).base_version == f"{each}.0" for each in fixing)
+    return has_fixing_number and not projects.is_published(project, folder)
+
+
+class Damage(Enum):
+    """What a bug does to a run, worst first."""
+
+    CORRUPT_FILE = "corrupt file"
+    LOST_STATE = "lost state"
+    WRONG_GRADIENTS = "wrong gradients"
+    HANG = "hang"
+    CRASH = "crash"
+
+
+class When(NamedTuple):
+    """One way to meet a bug. All of its parts have to hold."""
+
+    settings: str = ""  # a short Python expression over Megatron-LM's arguments
+    releases: Releases | None = None  # of megatron-core, if fewer than the fix affects
+    transformer_engine: Releases | None = None
+    only_if: str = ""  # what no setting shows, as words that can follow "only if"
 
 
 @dataclass(eq=False)
 class Fix:
+    """A fix's declaration. `fixes/tensor_parallel/reduce_noncontiguous.py` is a short example."""
+
     id: str
+    damage: Damage
     symptom: str
     example: str  # the reproducer's case, with the wrong result and the right one
-    targets: list[Target]
+    checkpoints: str  # what the bug and the fix mean for stored checkpoints, in sentences
     affected: dict[str, Releases]  # by project
-    bug: str | None  # the public report, if there is one
-    upstream: str  # "pending", or the release that fixed it
-    # When a run meets the fault: a Python expression over Megatron-LM's arguments, with
-    # release(first, last), transformer_engine(first, last), and depends(what) for all else.
-    trigger: str = "depends('anything')"
+    triggers: list[When]  # a run meets the bug if one of these holds, and `requires` does
+    targets: list[Target]
+    requires: str = ""  # the settings that all triggers share
+    needs: tuple[str, ...] = ()  # the ids of fixes that should be on together with this one
+    report: str | None = None  # the address of the public bug report
     upstream_commit: str | None = None  # one or more, whose change our patch brings back
-    every_rank: bool = True  # whether a rank without the plugin spoils the others' results
-    limit: str | None = None  # what stays wrong while the fix is in force
-    checkpoints: str | None = None  # what is at stake in those of an affected run
+    upstream_note: str | None = None  # where `affected` does not tell all about upstream's state
+    limit: str | None = None  # what stays wrong while the fix is in force, in sentences
+    every_rank: bool = True  # whether a rank without the plugin spoils the other ranks' results
     opt_in: bool = False  # it only observes, unless the user enables it
-    observable: bool = True  # False if only a collective or a synchronisation could detect it
+    observable: bool = True  # False if only a collective or a device sync could detect the bug
+    shows_on_gloo: Releases | None = None  # if fewer releases show the bug there than on NCCL
     area: str = ""  # the folder that it was found in
 
     @property
     def module_name(self) -> str:
         """The name shared by the fix's module, its reproducer and its test."""
         return self.id.replace("-", "_")
+
+    @property
+    def upstream(self) -> str:
+        """Upstream's state, as the catalogue and the patch headers give it."""
+        if self.upstream_note:
+            return self.upstream_note
+        fixed = [f"{name} {each.fixed_in}" for name, each in self.affected.items() if each.fixed_in]
+        return f"fixed in {' and '.join(fixed)}" if fixed else "pending"
 
     def targets_for(self, project: str) -> list[Target]:
         """What curing `project` takes, which may include functions of torch that it calls."""

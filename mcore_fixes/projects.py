@@ -8,7 +8,10 @@ import os
 import re
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
+
+from . import releases
 
 if TYPE_CHECKING:
     from packaging.version import Version
@@ -43,23 +46,47 @@ def owner(module: str) -> str:
 
 
 @functools.lru_cache(maxsize=None)
-def parsed(version: str) -> Version:
+def parse(version: str) -> Version:
     # Not at start-up, where a script's own packaging.py would be run in its place.
     from packaging.version import Version
 
     return Version(version)
 
 
+@functools.lru_cache(maxsize=None)
 def minor(version: str) -> tuple[int, int]:
-    return parsed(version).major, parsed(version).minor
+    return parse(version).major, parse(version).minor
 
 
 @functools.lru_cache(maxsize=None)
 def is_untested(project: str, version: str) -> bool:
-    from . import releases
-
     tested = [minor(each.version) for each in releases.TESTED if each.project == project]
     return not min(tested) <= minor(version) <= max(tested)
+
+
+@functools.lru_cache(maxsize=None)
+def predates_measurements(project: str, version: str) -> bool:
+    """Whether it is older than the oldest release on which every fix was tried."""
+    rows = [row for row in releases.TESTED if row.project == project and "old" not in row.marks]
+    return minor(version) < min(minor(row.version) for row in rows)
+
+
+@functools.lru_cache(maxsize=None)
+def is_published(project: str, package_folder: str) -> bool:
+    """Whether that folder was installed from a package index, as a plain release.
+
+    A checkout has no metadata beside it. An install from git, a folder or a file says so in
+    `direct_url.json`, and a container's build has a version such as 2.11.0+c188b53.
+    """
+    from importlib.metadata import distributions
+
+    stated = version_in(project, package_folder) or ""
+    depth = PROJECTS[project].package.count(".")
+    site_packages = str(Path(package_folder).parents[depth])
+    for installed in distributions(name=project.replace("-", "_"), path=[site_packages]):
+        is_plain_release = installed.version == stated == parse(stated).base_version
+        return is_plain_release and installed.read_text("direct_url.json") is None
+    return False
 
 
 def folder(project: str) -> str | None:
@@ -73,11 +100,11 @@ def folder(project: str) -> str | None:
     else:
         spec = importlib.util.find_spec(top)
         if spec and rest:
-            # Looking a subpackage up imports its parent, which is harmless for a namespace only.
-            inside = list(spec.submodule_search_locations or [])
-            spec = (
-                _spec_in(inside, rest) if spec.has_location else importlib.util.find_spec(package)
-            )
+            is_namespace = not spec.has_location
+            spec = _spec_in(list(spec.submodule_search_locations or []), rest)
+            if spec is None and is_namespace:
+                # An editable install has its own finder. Asking it imports the parent package.
+                spec = importlib.util.find_spec(package)
     is_package = isinstance(spec, ModuleSpec) and spec.submodule_search_locations
     return os.path.dirname(spec.origin) if spec and is_package and spec.origin else None
 
@@ -91,7 +118,7 @@ def version_in(project: str, package_folder: str) -> str | None:
     file = PROJECTS[project].version_file
     text = _stated_in(os.path.join(package_folder, file)) if file else _of_distribution(project)
     try:
-        parsed(text)
+        parse(text)
     except ValueError:
         return None
     return str(text)
@@ -125,6 +152,10 @@ def version(project: str) -> str | None:
 def installed() -> dict[str, str | None]:
     """The version of each project that is installed."""
     return {project: version(project) for project in PROJECTS if folder(project)}
+
+
+def describe_versions(versions: dict[str, str | None]) -> str:
+    return ", ".join(f"{name} {each or 'of unknown version'}" for name, each in versions.items())
 
 
 def file_of(module: str) -> str | None:

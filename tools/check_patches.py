@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Iterator, Sequence
 
 from mcore_fixes.bundle import PatchError, export, patching, stack
-from mcore_fixes.engine import states
+from mcore_fixes.engine import registry
 from mcore_fixes.fix import Fix
 
 from . import results, selection
@@ -31,7 +31,7 @@ OFF = {"MCORE_FIXES_DISABLE": "all"}
 
 
 def survey(root: Path) -> list[patching.Entry]:
-    return patching.survey(list(states.fixes.values()), patching.trees(root))
+    return patching.survey(list(registry.fixes().values()), patching.trees(root))
 
 
 def patched_copy(source: Path, copy: Path) -> Path:

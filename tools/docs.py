@@ -2,8 +2,7 @@
 
     ./dev docs
 
-A generated part lies between `<!-- NAME -->` and `<!-- end -->`. In the catalogue, each fix's
-facts are the list under its heading.
+A generated part lies between `<!-- NAME -->` and `<!-- end -->`.
 """
 
 from __future__ import annotations
@@ -14,19 +13,21 @@ from pathlib import Path
 from typing import Any, Iterable
 
 from mcore_fixes import bundle
-from mcore_fixes.engine import states
-from mcore_fixes.fix import Fix
+from mcore_fixes.engine import registry
+from mcore_fixes.fix import TRAINED_WITH_THE_BUG, Fix
 from mcore_fixes.releases import TESTED, Release
 
 from . import results
+from .trigger_words import describe_settings, describe_trigger
 
 ROOT = Path(__file__).parents[1]
+END = "<!-- end -->"
 CELLS = {"cured": "C", "not affected": "-", "not run": "."}
 
 
 def areas() -> dict[str, list[Fix]]:
     found: dict[str, list[Fix]] = {}
-    for fix in states.fixes.values():
+    for fix in registry.fixes().values():
         found.setdefault(fix.area, []).append(fix)
     return found
 
@@ -53,35 +54,50 @@ def affected(fix: Fix) -> str:
 
 
 def facts(fix: Fix) -> str:
-    patched = {project: bundle.releases_with_patch(fix, project) for project in fix.affected}
-    spans = [
-        f"{project} {' to '.join(dict.fromkeys([releases[0], releases[-1]]))}"
-        for project, releases in patched.items()
-        if releases
-    ]
+    """What sets the fix apart. The catalogue's first page says what holds for all others."""
+    upstream = "" if fix.upstream == "pending" else f" Upstream: {fix.upstream}."
+    report = f" [Bug report]({fix.report})." if fix.report else ""
     listed = {
-        "Symptom": fix.symptom,
         "Example": fix.example,
-        "Affected": affected(fix),
-        "Met when": f"`{fix.trigger}`",
-        "Opt-in": fix.opt_in and f"it only observes without `MCORE_FIXES_ENABLE={fix.id}`",
-        "Report": f"<{fix.bug}>" if fix.bug else "none",
-        "Upstream": fix.upstream,
-        "Source patch": ", ".join(spans) or "none; plugin only",
-        "Needed on every rank": "yes" if fix.every_rank else "no",
-        "Can be observed": not fix.observable
-        and "no; only a collective or a device synchronisation could detect the fault",
-        "Checkpoints": fix.checkpoints,
-        "Limit": fix.limit,
+        "Affected": f"{affected(fix)}.{upstream}{report}",
+        "Who meets it": who_meets_it(fix),
     }
-    return "".join(f"- **{name}:** {text}\n" for name, text in listed.items() if text)
+    if fix.checkpoints != TRAINED_WITH_THE_BUG:
+        listed["Checkpoints"] = fix.checkpoints
+    if fix.opt_in:
+        listed["Opt-in"] = f"It only observes, unless you set `MCORE_FIXES_ENABLE={fix.id}`."
+    if not fix.observable:
+        listed["Hits"] = "It counts none, since that would take a collective or a device sync."
+    if not fix.every_rank:
+        listed["Ranks"] = "A rank without the fix does not spoil the other ranks' results."
+    if fix.needs:
+        listed["Needs"] = ", ".join(link(registry.fixes()[each], "../") for each in fix.needs)
+    if fix.limit:
+        listed["Limit"] = fix.limit
+    lines = "".join(f"- **{name}:** {text}\n" for name, text in listed.items())
+    return f"**{fix.damage.value.capitalize()}.** {fix.symptom}.\n\n{lines}"
+
+
+def who_meets_it(fix: Fix) -> str:
+    shared = f"Runs {describe_settings(fix.requires)}" if fix.requires else "Runs"
+    triggers = [describe_trigger(trigger) for trigger in fix.triggers]
+    if len(triggers) > 1:
+        return f"{shared}, in any of these cases:" + "".join(f"\n  - {each}" for each in triggers)
+    if fix.requires:
+        return f"{shared}, and {triggers[0]}."
+    return f"Runs {triggers[0]}." if fix.triggers[0].settings else f"Any run, {triggers[0]}."
 
 
 def index() -> str:
     sections = []
     for area, fixes in areas().items():
-        rows = ([link(f) + " (opt-in)" * f.opt_in, f.symptom, affected(f)] for f in fixes)
-        sections.append(f"## {title(area)}\n\n{table(['Fix', 'Symptom', 'Affected'], rows)}")
+        rows = []
+        for fix in fixes:
+            name = f"{link(fix)} (opt-in)" if fix.opt_in else link(fix)
+            rows.append([name, fix.damage.value, fix.symptom, affected(fix)])
+        sections.append(
+            f"## {title(area)}\n\n{table(['Fix', 'Damage', 'Symptom', 'Affected'], rows)}"
+        )
     return "\n".join(sections)
 
 
@@ -97,7 +113,7 @@ def compatibility() -> str:
         rows = [["*torch*", *(bundle.release_of(release.torch) for release in releases), ""]]
         cores = [re.findall(r"megatron-core==(\d+\.\d+)", " ".join(r.beside)) for r in releases]
         rows += [["*megatron-core*", *(core for [core] in cores), ""]] if all(cores) else []
-        for fix in states.fixes.values():
+        for fix in registry.fixes().values():
             cells = [measured.get(fix.id, {}).get(str(release), {}) for release in releases]
             if any("verdict" in cell for cell in cells):
                 passed, skipped = (sum(c.get("tests", [0, 0])[i] for c in cells) for i in (0, 1))
@@ -113,7 +129,7 @@ def nccl() -> str:
         for release, cell in ((r, c["nccl"]) for r, c in cells.items() if "nccl" in c):
             tests = "failed" if cell.get("failures") else "{} / {}".format(*cell.get("tests", "--"))
             on = "{gpus} x {gpu}, torch {torch}, NCCL {nccl}".format(**cell)
-            rows.append([link(states.fixes[fix_id]), release, cell["verdict"], tests, on])
+            rows.append([link(registry.fixes()[fix_id]), release, cell["verdict"], tests, on])
     if not rows:
         return "**Nothing has run on a GPU or on NCCL.**\n"
     return table(["Fix", "Release", "Verdict", "Tests", "On"], rows)
@@ -133,22 +149,28 @@ PARTS = {
 }
 
 
+def with_part(page: str, opening: str, content: str) -> str:
+    """The page with new content between `opening` and the next end marker."""
+    before, _, rest = page.partition(opening)
+    return f"{before}{opening}{content}{rest[rest.index(END) :]}"
+
+
 def pages() -> dict[Path, str]:
     """What each page with a generated part should hold."""
     found = {}
     for name, parts in PARTS.items():
         page = (ROOT / name).read_text()
         for make in parts:
-            before, marker, rest = page.partition(f"<!-- {make.__name__} -->\n")
-            page = f"{before}{marker}{make()}{rest[rest.index('<!-- end -->') :]}"
+            page = with_part(page, f"<!-- {make.__name__} -->\n", make())
         found[ROOT / name] = page
     for area, fixes in areas().items():
         path = ROOT / "docs" / page_of(area)
         page = path.read_text() if path.exists() else f"# {title(area)}\n"
         for fix in fixes:
-            page += "" if f"\n## {fix.id}\n" in page else f"\n## {fix.id}\n\n"
-            head, heading, rest = page.partition(f"\n## {fix.id}\n\n")
-            page = head + heading + facts(fix) + re.sub(r"\A(- \*\*.*\n)*", "", rest)
+            opening = f"\n## {fix.id}\n\n<!-- facts -->\n"
+            if opening not in page:
+                page += f"{opening}{END}\n"
+            page = with_part(page, opening, facts(fix))
         found[path] = page
     return found
 

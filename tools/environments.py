@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Sequence
 
 from mcore_fixes import projects
 from mcore_fixes.bundle import export
-from mcore_fixes.engine import settings, states
+from mcore_fixes.engine import registry, settings
 from mcore_fixes.fix import Fix
 from mcore_fixes.releases import TESTED, Release
 
@@ -118,9 +118,9 @@ def release(typed: str) -> Release:
 
 
 def fix(typed: str) -> Fix:
-    if typed not in states.fixes:
-        raise argparse.ArgumentTypeError(settings.no_such_fix(typed, states.fixes))
-    return states.fixes[typed]
+    if typed not in registry.fixes():
+        raise argparse.ArgumentTypeError(settings.describe_unknown_id(typed, registry.fixes()))
+    return registry.fixes()[typed]
 
 
 def torch_for(row: Release, fix: Fix | None = None) -> str:
@@ -151,8 +151,11 @@ def subject(fix: Fix, row: Release) -> Release | None:
 
 
 def is_affected(fix: Fix, row: Release) -> bool:
+    """Whether the bug shows there on gloo."""
     found = subject(fix, row)
-    return found is not None and fix.affected[found.project].include(found.version)
+    if found is None:
+        return False
+    return (fix.shows_on_gloo or fix.affected[found.project]).include(found.version)
 
 
 def with_patch(fix: Fix, project: str) -> list[Release]:

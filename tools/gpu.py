@@ -23,7 +23,7 @@ from typing import Any
 
 from mcore_fixes import projects, verify
 from mcore_fixes.bundle import export
-from mcore_fixes.engine import states
+from mcore_fixes.engine import registry
 from mcore_fixes.fix import Fix
 from mcore_fixes.verify import placement
 
@@ -119,7 +119,7 @@ def main() -> int:
             results.update(fix.id, release(project), nccl={**cell, **machine})
         return cell["verdict"] in verify.PASSING and not cell.get("failures")
 
-    cases = verify.cases(arguments.fixes or list(states.fixes.values()), named=False)
+    cases = verify.find_cases(arguments.fixes or list(registry.fixes().values()), named=False)
     known = results.read()
     cases.sort(key=lambda case: "nccl" in known.get(case[0].id, {}).get(release(case[1]), {}))
     with ThreadPoolExecutor(arguments.jobs) as pool:

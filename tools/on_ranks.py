@@ -25,7 +25,7 @@ import pytest
 
 from mcore_fixes import verify
 from mcore_fixes.bundle import export
-from mcore_fixes.engine import states
+from mcore_fixes.engine import registry
 from mcore_fixes.verify.launch import VALUE, launch
 from mcore_fixes.verify.placement import ON_GLOO, NoBackend, Placement
 
@@ -126,7 +126,7 @@ def main() -> int:
     except NoBackend as error:
         sys.exit(str(error))
     os.environ.update(placement.environment)
-    concerned = verify.cases(list(states.fixes.values()), named=False)
+    concerned = verify.find_cases(list(registry.fixes().values()), named=False)
     files = arguments.files or list({str(export.test_of(fix)): None for fix, _ in concerned})
     method = "spawn" if arguments.spawn else placement.start_method
     if method == "fork":

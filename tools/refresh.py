@@ -19,7 +19,7 @@ from pathlib import Path
 from mcore_fixes import bundle
 from mcore_fixes.bundle import Patch, stack
 from mcore_fixes.bundle.stack import Files
-from mcore_fixes.engine import states
+from mcore_fixes.engine import registry
 from mcore_fixes.fix import Fix
 from mcore_fixes.releases import Release
 
@@ -160,7 +160,7 @@ def write(fix: Fix, project: str, changes: dict[Release, tuple[Files, Files]]) -
     for diff, releases in shared.items():
         trailers = {
             "Fix-Id": fix.id,
-            "Bug": fix.bug or "none reported",
+            "Bug": fix.report or "none reported",
             "Upstream-Status": fix.upstream,
             "Backport-Of": fix.upstream_commit,
             "Applies-To": " ".join([project, *(minor_of(release) for release in releases)]),
@@ -180,7 +180,7 @@ def main() -> int:
     parser.add_argument("--edit", type=environments.release, metavar="PROJECT==VERSION")
     arguments = parser.parse_args()
     problems = []
-    for fix in arguments.fixes or states.fixes.values():
+    for fix in arguments.fixes or registry.fixes().values():
         if arguments.edit:
             release = arguments.edit
             print(lay_out(fix, release, old_state(fix, release, sources(root_of(release))) or {}))

@@ -6,7 +6,7 @@ import argparse
 from collections import Counter
 from typing import Callable, Iterable, Iterator, NamedTuple
 
-from mcore_fixes.engine import states
+from mcore_fixes.engine import registry
 from mcore_fixes.fix import Fix
 from mcore_fixes.releases import TESTED, Release
 
@@ -70,7 +70,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def named(chosen: list[Fix | Release]) -> Iterator[Batch]:
     releases = [each for each in chosen if isinstance(each, Release)]
     fixes = [each for each in chosen if isinstance(each, Fix)]
-    return batches(releases or TESTED, fixes or states.fixes.values())
+    return batches(releases or TESTED, fixes or registry.fixes().values())
 
 
 def report(chosen: Iterable[Batch], problems_of: Callable[[Batch], list[str]]) -> int:
@@ -86,7 +86,7 @@ def report(chosen: Iterable[Batch], problems_of: Callable[[Batch], list[str]]) -
 
 def for_ci() -> list[Batch]:
     """Each fix on one release that has its fault and its patch, in few batches."""
-    left = list(states.fixes.values())
+    left = list(registry.fixes().values())
     chosen: list[Batch] = []
 
     def suits(fix: Fix, row: Release) -> bool:

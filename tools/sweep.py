@@ -21,7 +21,7 @@ from typing import Any, Callable, Iterator
 
 from mcore_fixes._oracle.case import as_arguments, resumed_as, world_size
 from mcore_fixes.audit import judging, settings
-from mcore_fixes.engine import states
+from mcore_fixes.engine import registry
 
 from . import environments
 from .oracle_cases import OPTIONS, case_of
@@ -62,7 +62,7 @@ def false_triggers(name: str, hits: list[str], version: str) -> list[str]:
     runs = [settings.completed({**settings.DEFAULTS, **as_arguments(each)}) for each in layouts]
     versions: dict[str, str | None] = {judging.CORE: version, judging.TE: "0"}
     found = []
-    for fix in states.fixes.values():
+    for fix in registry.fixes().values():
         said = {judging.judge(fix, run, versions).verdict for run in runs}
         if said == {judging.NOT_EXPOSED} if fix.id in hits else judging.EXPOSED in said:
             found.append(fix.id)

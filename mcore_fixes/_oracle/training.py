@@ -9,7 +9,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from ..engine import states
+from ..engine import registry
 from . import layers, resuming, weights
 from .building import build
 from .case import Case, resumed_as, setting
@@ -107,4 +107,4 @@ def train(case: Case, folder: str) -> Record:
         updated = [_values(piece, piece.tensor) for piece in pieces]
         counted = losses if parallel_state.get_tensor_model_parallel_rank() == 0 else []
         steps.append(Step(counted, gradients, float(norm), updated))
-    return Record(steps, sorted(+states.hits))
+    return Record(steps, [fix_id for fix_id, record in registry.records.items() if record.hits])

@@ -1,19 +1,18 @@
-"""A fix's trigger, worked out in three values: true, false, and not known."""
+"""A fix's triggers, worked out in three values: true, false, and not known."""
 
 from __future__ import annotations
 
 import ast
 import operator
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Dict, NamedTuple, Optional
 
 from .. import projects
-from ..fix import Fix, Releases
+from ..fix import Fix, Releases, When
 from .settings import KNOWN, Settings
 
 EXPOSED, NOT_EXPOSED, DEPENDS = "exposed", "not exposed", "depends"
 CORE, TE = "megatron-core", "transformer-engine"
-OLDEST_MEASURED = (0, 8)
-OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+OPERATORS: dict[type, Callable[[Any, Any], object]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Gt: operator.gt,
@@ -21,11 +20,13 @@ OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.In: lambda part, whole: part in (whole or ""),
 }
 
+Versions = Dict[str, Optional[str]]  # of megatron-core and Transformer Engine
+
 
 class Value(NamedTuple):
-    value: Any
+    value: object
     facts: tuple[str, ...] = ()  # the settings that decide it
-    open: tuple[str, ...] = ()  # if there are any, it is not known
+    unknowns: tuple[str, ...] = ()  # if there are any, the value is not known
 
 
 class Judgement(NamedTuple):
@@ -33,86 +34,102 @@ class Judgement(NamedTuple):
     because: str
 
 
-def judge(fix: Fix, settings: Settings, versions: dict[str, str | None]) -> Judgement:
-    """`versions` has megatron-core's and Transformer Engine's, which may be None."""
-    trigger = _Trigger(settings, versions)
-    parts = [trigger.visit(ast.parse(fix.trigger, mode="eval").body)]
-    for project in sorted(fix.affected.keys() & {CORE, TE}):
-        version, releases = versions[project], fix.affected[project]
-        is_unmeasured = project == CORE and version and projects.minor(version) < OLDEST_MEASURED
-        if is_unmeasured and releases.start_after(version):
-            parts.append(Value(None, (), (f"{project} {version}, which was not measured",)))
-        else:
-            inside = trigger.within(project, releases)
-            parts.insert(0, inside._replace(facts=() if inside.value else inside.facts))
-    value, facts, open_ = _either(parts, decisive=False)
-    if open_:
-        given = f", given {', '.join(facts)}" if facts else ""
-        return Judgement(DEPENDS, f"{'; '.join(open_)}{given}")
-    return Judgement(EXPOSED if value else NOT_EXPOSED, ", ".join(facts))
+def judge(fix: Fix, settings: Settings, versions: Versions) -> Judgement:
+    parts = [_is_affected(fix, name, versions) for name in (CORE, TE) if name in fix.affected]
+    if fix.requires:
+        parts.append(_evaluate(fix.requires, settings))
+    parts.append(_any_of([_holds(trigger, settings, versions) for trigger in fix.triggers]))
+    found = _all_of(parts)
+    if found.unknowns:
+        given = f", given {', '.join(found.facts)}" if found.facts else ""
+        return Judgement(DEPENDS, f"{'; '.join(found.unknowns)}{given}")
+    return Judgement(EXPOSED if found.value else NOT_EXPOSED, ", ".join(found.facts))
 
 
-def _either(parts: list[Value], decisive: bool) -> Value:
-    """`or` if one true part is decisive, and `and` if one false part is."""
-    for part in parts:
-        if not part.open and bool(part.value) == decisive:
-            return part._replace(value=decisive)
-    still_open = [part for part in parts if part.open]
-    return _joined(not decisive, still_open if decisive and still_open else parts)
+def _is_affected(fix: Fix, project: str, versions: Versions) -> Value:
+    version, affected = versions[project], fix.affected[project]
+    is_too_old = project == CORE and version and projects.predates_measurements(CORE, version)
+    if is_too_old and affected.start_after(version):
+        return _unknown(f"{project} {version}, which was not measured")
+    found = _is_within(affected, project, versions)
+    return found._replace(facts=()) if found.value else found  # which goes without saying
 
 
-def _joined(value: Any, parts: list[Value]) -> Value:
-    facts, open_ = (tuple(dict.fromkeys(x for part in parts for x in part[i])) for i in (1, 2))
-    return Value(value, facts, open_)
+def _is_within(releases: Releases, project: str, versions: Versions) -> Value:
+    version = versions[project]
+    if version is None:
+        return _unknown(f"the release of {project}")
+    return Value(releases.include(version), (f"{project} {version}",))
 
 
-class _Trigger(ast.NodeVisitor):
-    def __init__(self, settings: Settings, versions: dict[str, str | None]) -> None:
-        self.settings, self.versions = settings, versions
+def _holds(trigger: When, settings: Settings, versions: Versions) -> Value:
+    parts = [_evaluate(trigger.settings, settings)] if trigger.settings else []
+    if trigger.releases:
+        parts.append(_is_within(trigger.releases, CORE, versions))
+    if trigger.transformer_engine:
+        parts.append(_is_within(trigger.transformer_engine, TE, versions))
+    if trigger.only_if:
+        parts.append(_unknown(f"only if {trigger.only_if}"))
+    return _all_of(parts)
 
-    def within(self, project: str, releases: Releases) -> Value:
-        version = self.versions[project]
-        if version is None:
-            return Value(None, (), (f"the release of {project}",))
-        return Value(releases.include(version), (f"{project} {version}",))
 
-    def visit_Constant(self, node: ast.Constant) -> Value:
+def _evaluate(expression: str, settings: Settings) -> Value:
+    return _value_of(ast.parse(expression, mode="eval").body, settings)
+
+
+def _value_of(node: ast.expr, settings: Settings) -> Value:
+    if isinstance(node, ast.Constant):
         return Value(node.value)
-
-    def visit_Name(self, node: ast.Name) -> Value:
-        if node.id not in KNOWN:
-            raise NameError(f"add {node.id} to audit/settings.py")
-        if node.id not in self.settings:
-            return Value(None, (), (f"{node.id}, which the input does not give",))
-        return Value(self.settings[node.id], (f"{node.id}={self.settings[node.id]}",))
-
-    def visit_Call(self, node: Any) -> Value:
-        arguments = [each.value for each in node.args]
-        if node.func.id == "depends":
-            return Value(None, (), tuple(arguments))
-        project = {"release": CORE, "transformer_engine": TE}[node.func.id]
-        return self.within(project, Releases(*arguments))
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> Value:
-        return _either([self.visit(each) for each in node.values], isinstance(node.op, ast.Or))
-
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> Value:
-        operand: Value = self.visit(node.operand)
+    if isinstance(node, ast.Name):
+        return _look_up(node.id, settings)
+    if isinstance(node, ast.BoolOp):
+        parts = [_value_of(each, settings) for each in node.values]
+        return _any_of(parts) if isinstance(node.op, ast.Or) else _all_of(parts)
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+        operand = _value_of(node.operand, settings)
         return operand._replace(value=not operand.value)
+    if isinstance(node, ast.BinOp):
+        return _apply(node.op, _value_of(node.left, settings), _value_of(node.right, settings))
+    if isinstance(node, ast.Compare):
+        [comparison], [right] = node.ops, node.comparators
+        return _apply(comparison, _value_of(node.left, settings), _value_of(right, settings))
+    raise SyntaxError(f"A trigger cannot hold {type(node).__name__}.")
 
-    def visit_BinOp(self, node: ast.BinOp) -> Value:
-        return self._operation(node.op, node.left, node.right)
 
-    def visit_Compare(self, node: ast.Compare) -> Value:
-        [kind], [right] = node.ops, node.comparators
-        return self._operation(kind, node.left, right)
+def _look_up(name: str, settings: Settings) -> Value:
+    if name not in KNOWN:
+        raise NameError(f"Add {name} to the table of known settings.")
+    if name not in settings:
+        return _unknown(f"{name}, which the input does not give")
+    return Value(settings[name], (f"{name}={settings[name]}",))
 
-    def _operation(self, kind: ast.AST, *nodes: ast.AST) -> Value:
-        left, right = map(self.visit, nodes)
-        is_open = left.open or right.open
-        return _joined(
-            None if is_open else OPERATORS[type(kind)](left.value, right.value), [left, right]
-        )
 
-    def generic_visit(self, node: ast.AST) -> None:
-        raise SyntaxError(f"a trigger cannot hold {type(node).__name__}")
+def _apply(operation: ast.AST, left: Value, right: Value) -> Value:
+    if left.unknowns or right.unknowns:
+        return _combine(None, [left, right])
+    return _combine(OPERATORS[type(operation)](left.value, right.value), [left, right])
+
+
+def _all_of(parts: list[Value]) -> Value:
+    for part in parts:
+        if not part.unknowns and not part.value:
+            return part._replace(value=False)
+    return _combine(True, parts)
+
+
+def _any_of(parts: list[Value]) -> Value:
+    for part in parts:
+        if not part.unknowns and part.value:
+            return part._replace(value=True)
+    undecided = [part for part in parts if part.unknowns]
+    return _combine(False, undecided or parts)
+
+
+def _combine(value: object, parts: list[Value]) -> Value:
+    facts = dict.fromkeys(fact for part in parts for fact in part.facts)
+    unknowns = dict.fromkeys(unknown for part in parts for unknown in part.unknowns)
+    return Value(value, tuple(facts), tuple(unknowns))
+
+
+def _unknown(what: str) -> Value:
+    return Value(None, unknowns=(what,))

@@ -141,7 +141,8 @@ def _entry(fix: Fix, tree: Tree) -> Entry:
             return Entry(fix, tree, CONFLICT, patch, f"in {tree.root}, {error}")
     if not is_affected:
         releases = fix.affected[tree.project]
-        caveat = "; the fault may be there" if releases.start_after(tree.version) else ""
+        is_unmeasured = projects.predates_measurements(tree.project, tree.version)
+        caveat = "; the bug may be there" if is_unmeasured else ""
         return Entry(fix, tree, NOT_NEEDED, detail=f"it is for {releases}{caveat}")
     known = ", ".join(bundle.releases_with_patch(fix, tree.project))
     info = projects.PROJECTS[tree.project].package.replace(".", "/") + "/package_info.py"

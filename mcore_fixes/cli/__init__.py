@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 from typing import Sequence
 
-from .. import __version__, projects
 from ..bundle import PatchError
-from ..engine import reports, settings, states
+from ..engine import registry, reports, settings
 from ..fix import Fix
-from . import audit, patch, report, status, verify
+from ..version import __version__
+from . import audit, patch, report, require, status, verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,19 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fix(typed: str) -> Fix:
-    fix = states.fixes.get(settings.normal_id(typed))
+    fix = registry.fixes().get(settings.normalize_id(typed))
     if fix is None:
-        raise argparse.ArgumentTypeError(settings.no_such_fix(typed, states.fixes))
+        raise argparse.ArgumentTypeError(settings.describe_unknown_id(typed, registry.fixes()))
     return fix
-
-
-def _required(typed: str) -> list[str]:
-    names = [settings.normal_id(name) for name in typed.split(",")]
-    for name in names:
-        if name not in projects.PROJECTS and name not in states.fixes:
-            why = settings.no_such_fix(name, [*states.fixes, *projects.PROJECTS])
-            raise argparse.ArgumentTypeError(why.replace("no fix", "no fix or project"))
-    return names
 
 
 def _seconds(typed: str) -> float:
@@ -77,11 +68,11 @@ def _parser() -> argparse.ArgumentParser:
     gate = argparse.ArgumentParser(add_help=False)
     gate.add_argument(
         "--require",
-        type=_required,
+        type=require.parse_names,
         action="extend",
         default=[],
         metavar="NAME,...",
-        help="fail without these projects or fixes",
+        help="fail without these projects or fixes; `all` is Megatron and every default fix",
     )
 
     command = commands.add_parser(

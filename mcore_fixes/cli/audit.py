@@ -11,7 +11,7 @@ from .. import audit, projects
 from ..audit import flags
 from ..audit.judging import CORE, DEPENDS, EXPOSED, NOT_EXPOSED, TE, Judgement, judge
 from ..audit.settings import FORMS, Unreadable
-from ..engine import settings, states
+from ..engine import registry, settings
 from ..fix import Fix
 from .output import say
 
@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> int:
         return UNREADABLE
 
     order = [EXPOSED, DEPENDS, NOT_EXPOSED]
-    judged = [(fix, judge(fix, found, versions)) for fix in states.fixes.values()]
+    judged = [(fix, judge(fix, found, versions)) for fix in registry.fixes().values()]
     judged.sort(key=lambda pair: order.index(pair[1].verdict))
     if arguments.json:
         results = [{"id": fix.id, **judgement._asdict()} for fix, judgement in judged]
@@ -56,9 +56,7 @@ def _print(judged: list[tuple[Fix, Judgement]]) -> None:
                 "  upstream",
                 "not fixed in any release" if fix.upstream == "pending" else fix.upstream,
             )
-            _line(
-                "  checkpoint", fix.checkpoints or "not at stake: it loads with the fix or without"
-            )
+            _line("  checkpoint", fix.checkpoints)
             if fix.opt_in:
                 _line("  opt-in", f"set {settings.ENABLE}={fix.id}")
     depending = [fix.id for fix, (verdict, _) in judged if verdict == DEPENDS]

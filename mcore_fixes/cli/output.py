@@ -1,9 +1,12 @@
-"""Printing a command's result."""
+"""Printing a command's result, and its complaints."""
 
 from __future__ import annotations
 
 import os
 import sys
+import textwrap
+
+WIDTH = 100
 
 
 def say(text: object = "") -> None:
@@ -12,3 +15,20 @@ def say(text: object = "") -> None:
         print(text, flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def say_beside(label: str, text: str, indent: int) -> None:
+    """Print the text to the right of the label, on as many lines as it needs."""
+    say(
+        textwrap.fill(
+            label.ljust(indent - 1) + " " + text,
+            WIDTH,
+            subsequent_indent=" " * indent,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+    )
+
+
+def complain(text: object) -> None:
+    print(f"mcore-fixes: {text}", file=sys.stderr)

@@ -7,7 +7,7 @@ from argparse import Namespace
 
 from .. import bundle, projects
 from ..bundle import PatchError, export, patching
-from ..engine import states
+from ..engine import registry
 from .output import say
 
 
@@ -30,7 +30,7 @@ def _list_bundle(arguments: Namespace) -> int:
         say(json.dumps({"results": []}))
         return 0
     say("Nothing to patch is installed. The bundle has:")
-    for fix in arguments.fixes or states.fixes.values():
+    for fix in arguments.fixes or registry.fixes().values():
         for project in fix.affected:
             releases = ", ".join(bundle.releases_with_patch(fix, project)) or "(plugin only)"
             say(f"{fix.id:<30}{project} {releases}")
@@ -68,7 +68,9 @@ def export_(arguments: Namespace) -> int:
 
 
 def _survey(arguments: Namespace, trees: list[patching.Tree]) -> list[patching.Entry]:
-    fixes = [fix for fix in states.fixes.values() if fix in arguments.fixes or not arguments.fixes]
+    fixes = [
+        fix for fix in registry.fixes().values() if fix in arguments.fixes or not arguments.fixes
+    ]
     entries = patching.survey(fixes, trees)
     for fix in arguments.fixes:
         if all(entry.fix is not fix for entry in entries):

@@ -1,113 +1,124 @@
-"""`mcore-fixes report`: the files of a job's ranks, merged."""
+"""`mcore-fixes report`."""
 
 from __future__ import annotations
 
 import json
-import sys
 from argparse import Namespace
-from collections import Counter, defaultdict
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Iterable
 
-from ..engine import settings, states
-from ..engine.log import describe
-from ..engine.ranks import compact
-from ..engine.reports import FORMAT, PREFIX
-from .output import say
+from .. import report
+from ..engine import registry, settings
+from ..engine.ranks import format_ranks
+from ..report import Findings, Summary
+from .output import complain, say, say_beside
 
-
-class File(NamedTuple):
-    rank: int | None  # None outside a distributed job
-    versions: dict[str, str]
-    fixes: list[tuple[str, str, int, str]]  # those that fired or failed: id, state, hits, reason
+MOST_NAMED = 5  # of the files that cannot be read
+ID_COLUMN = 30
 
 
 def run(arguments: Namespace) -> int:
-    files, unreadable = [], {}
-    for path in sorted(arguments.folder.iterdir()):
-        if path.name.startswith(PREFIX) and path.suffix == ".json":
-            try:
-                files.append(_read(path))
-            except (
-                OSError,
-                ValueError,
-                LookupError,
-                TypeError,
-                AttributeError,
-                RecursionError,
-            ) as error:
-                unreadable[path.name] = describe(error)
-    for name, why in list(unreadable.items())[:5]:
-        print(f"mcore-fixes: left out {name}, which cannot be read: {why}", file=sys.stderr)
-    if not files:
-        print(
-            f"mcore-fixes: {arguments.folder} holds no report. Set {settings.REPORT} to a folder "
-            "in the job, and import the plugin there.",
-            file=sys.stderr,
+    summary = report.merge_folder(arguments.folder)
+    for name, why in list(summary.unreadable.items())[:MOST_NAMED]:
+        complain(f"left out {name}, which cannot be read: {why}")
+    if not summary.file_count:
+        complain(
+            f"{arguments.folder} holds no report. Set {settings.REPORT} to a folder in the job, "
+            "and import the plugin there."
         )
         return 1
-    merged = {**_merged(files), "unreadable": list(unreadable)}
     if arguments.json:
-        say(json.dumps(merged))
+        say(json.dumps(_as_json(summary)))
     else:
-        _print(merged)
-    return int(bool(merged["failed"] or unreadable))
+        _print(summary)
+    return 1 if summary.failed or summary.unreadable else 0
 
 
-def _read(path: Path) -> File:
-    content = json.loads(path.read_bytes())
-    if content["format"] != FORMAT:
-        raise ValueError(f"it has format {content['format']}; use the mcore-fixes that wrote it")
-    fixes = [
-        (fix_id, str(each["state"]), int(each["hits"]), str(each.get("reason", "")))
-        for fix_id, each in content["fixes"].items()
-        if each["hits"] or each["state"] == states.FAILED
-    ]
-    versions = {name: str(version) for name, version in content["versions"].items()}
-    return File(None if content["rank"] is None else int(content["rank"]), versions, fixes)
+def _as_json(summary: Summary) -> dict[str, object]:
+    def with_reasons(findings: Findings[str]) -> list[dict[str, object]]:
+        return [
+            {"id": fix_id, "reason": reason, "ranks": sorted(ranks)}
+            for (fix_id, reason), ranks in sorted(findings.items())
+        ]
 
-
-def _merged(files: list[File]) -> dict[str, Any]:
-    hits: Counter[tuple[str, bool]] = Counter()
-    fired, failed, versions = defaultdict(list), defaultdict(list), defaultdict(set)
-    for file in files:
-        for name, version in file.versions.items():
-            versions[name].add(version)
-        for fix_id, state, count, reason in file.fixes:
-            if count:
-                hits[fix_id, state == states.DISABLED] += count
-                fired[fix_id, state == states.DISABLED].append(file)
-            if state == states.FAILED:
-                failed[fix_id, reason].append(file)
     return {
-        "ranks": _ranks(files),
-        "versions": {name: sorted(found) for name, found in sorted(versions.items())},
+        "ranks": sorted(summary.ranks),
+        "world_size": summary.world_size,
+        "missing": summary.missing,
+        "unfinished": sorted(summary.unfinished),
+        "versions": {name: sorted(found) for name, found in sorted(summary.versions.items())},
         "fired": [
-            {"id": key[0], "only_observed": key[1], "hits": hits[key], "ranks": _ranks(fired[key])}
-            for key in sorted(fired)
+            {
+                "id": fix_id,
+                "only_observed": only_observed,
+                "hits": summary.hits[fix_id, only_observed],
+                "ranks": sorted(ranks),
+            }
+            for (fix_id, only_observed), ranks in sorted(summary.fired.items())
         ],
-        "failed": [
-            {"id": i, "reason": why, "ranks": _ranks(failed[i, why])} for i, why in sorted(failed)
+        "details": {
+            fix_id: {
+                "messages": sorted(summary.messages[fix_id]),
+                "checkpoints": _checkpoints(fix_id),
+            }
+            for fix_id, _ in sorted(summary.fired)
+        },
+        "uncounted": [
+            {"id": fix_id, "only_observed": only_observed, "ranks": sorted(ranks)}
+            for (fix_id, only_observed), ranks in sorted(summary.uncounted.items())
         ],
+        "left_alone": with_reasons(summary.left_alone),
+        "off": sorted(summary.off),
+        "failed": with_reasons(summary.failed),
+        "unreadable": list(summary.unreadable),
     }
 
 
-def _ranks(files: list[File]) -> list[int]:
-    return sorted({file.rank for file in files if file.rank is not None})
+def _print(summary: Summary) -> None:
+    versions = [f"{n} {' and '.join(sorted(v))}" for n, v in sorted(summary.versions.items())]
+    say(f"{_where(summary.ranks)}: {', '.join(versions)}")
+    if summary.missing:
+        say(f"There is no file from {_where(summary.missing)}. What fired there is not known.")
+
+    for (fix_id, only_observed), ranks in sorted(summary.fired.items()):
+        verb, hits = "observed" if only_observed else "acted", summary.hits[fix_id, only_observed]
+        say_beside(fix_id, f"{verb} {hits:,} times on {_where(ranks)}", ID_COLUMN)
+        for message in sorted(summary.messages[fix_id]):
+            say_beside("  it said", message, ID_COLUMN)
+        say_beside("  checkpoints", _checkpoints(fix_id), ID_COLUMN)
+    for (fix_id, only_observed), ranks in sorted(summary.uncounted.items()):
+        if only_observed:
+            text = f"off, cannot observe on {_where(ranks)}. The run may have met this bug."
+        else:
+            text = f"active, cannot count on {_where(ranks)}. It may have changed results."
+        say_beside(fix_id, text, ID_COLUMN)
+    for (fix_id, reason), ranks in sorted(summary.left_alone.items()):
+        say_beside(fix_id, f"left something alone on {_where(ranks)}: {reason}", ID_COLUMN)
+    for (fix_id, reason), ranks in sorted(summary.failed.items()):
+        say_beside(fix_id, f"failed on {_where(ranks)}: {reason}", ID_COLUMN)
+    if not summary.fired:
+        say("no fix fired" if summary.has_seen_everything else "No hit was counted in these files.")
+    _print_limits(summary)
 
 
-def _print(merged: dict[str, Any]) -> None:
-    def where(entry: dict[str, Any]) -> str:
-        return compact(entry["ranks"]) if entry["ranks"] else "a process without a rank"
+def _print_limits(summary: Summary) -> None:
+    if summary.off:
+        say_beside("Off, and so saw nothing:", ", ".join(sorted(summary.off)), ID_COLUMN)
+    if summary.unfinished:
+        say(
+            f"The job is still running on {_where(summary.unfinished)}, or was killed. The true "
+            "counts may be up to twice as high."
+        )
+    if summary.ranks and summary.world_size is None:
+        say("The files do not give the job's size, so higher ranks may be missing.")
+    if summary.unreadable:
+        say(f"{len(summary.unreadable)} files could not be read.")
 
-    versions = ", ".join(f"{name} {' and '.join(v)}" for name, v in merged["versions"].items())
-    say(f"{where(merged)}: {versions}")
-    for each in merged["fired"]:
-        what = "observed" if each["only_observed"] else "acted"
-        say(f"{each['id']:<30}{what:<10}{each['hits']:>12,} times on {where(each)}")
-    if not merged["fired"]:
-        say("no fix fired")
-    for each in merged["failed"]:
-        say(f"{each['id']:<30}failed on {where(each)}: {each['reason']}")
-    if merged["unreadable"]:
-        say(f"{len(merged['unreadable'])} files could not be read")
+
+def _checkpoints(fix_id: str) -> str:
+    fix = registry.fixes().get(fix_id)
+    return fix.checkpoints if fix else "This version of mcore-fixes does not know that fix."
+
+
+def _where(ranks: Iterable[int]) -> str:
+    in_order = sorted(ranks)
+    return format_ranks(in_order) if in_order else "a process without a rank"

@@ -7,21 +7,42 @@ import io
 import json
 import logging
 import os
-import shutil
-import sys
-import textwrap
 import warnings
 from argparse import Namespace
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from enum import Enum
+from typing import Iterator, Sequence
 
-from .. import __version__, projects
+from .. import projects
 from ..bundle import PatchError, patching
-from ..engine import hooks, settings, states
+from ..engine import hooks, registry, settings, states
 from ..engine.log import describe
-from .output import say
+from ..engine.registry import APPLIED, DISABLED, FAILED, NOT_NEEDED, Mode, Note, State, Topic
+from ..fix import Fix
+from ..version import __version__
+from . import require
+from .output import complain, say, say_beside
 
-IS_PATCHED = "the source has its patch"
+ID_COLUMN = 32
+
+
+class Group(Enum):
+    """The groups of the output, in its order: each one's name in the summary, and its heading."""
+
+    FAILED = "failed", "Failed, and not in force"
+    UNMEASURED = "left alone", "Left alone, though this release may have the bug"
+    OFF = "off", "Off"
+    WAITING = "waiting", "Waiting for a module"
+    ACTIVE = "active", "Active, for a bug that this release has"
+    PATCHED = "patched", "Patched in the source"
+    NOT_NEEDED = "not needed", "Not needed, as nothing that is installed has the bug"
+
+    def __init__(self, label: str, heading: str) -> None:
+        self.label = label
+        self.heading = heading
+
+
+ALWAYS_COUNTED = (Group.FAILED, Group.OFF, Group.ACTIVE, Group.NOT_NEEDED)
 
 
 def run(arguments: Namespace) -> int:
@@ -29,106 +50,130 @@ def run(arguments: Namespace) -> int:
     versions = projects.installed()
     with _quietly():
         _import_targets()
-    fixes, patched = hooks.status(), _patched()
-    for fix in states.fixes.values():
-        found = fixes[fix.id]
-        if found["state"] != states.DISABLED and not fix.affected.keys() & versions.keys():
-            absent = f"{' or '.join(fix.affected)} is not installed"
-            found.update(state=states.NOT_NEEDED, reason=absent)
-        if fix.id in patched:
-            found["reason"] += f"; {IS_PATCHED}"
-            if found["state"] == states.DISABLED:
-                found["reason"] += f", until `mcore-fixes patch revert {fix.id}`"
-    untested = [
-        p for p, version in versions.items() if not version or projects.is_untested(p, version)
-    ]
-
+    found = _find_states(versions)
+    untested = [p for p, each in versions.items() if not each or projects.is_untested(p, each)]
     if arguments.json:
-        report = {
-            "version": __version__,
-            "versions": versions,
-            "untested": untested,
-            "fixes": fixes,
-        }
-        say(json.dumps(report, indent=2))
+        fixes = {fix_id: states.as_dict(fix_id, state) for fix_id, state in found.items()}
+        about = {"version": __version__, "versions": versions, "untested": untested}
+        say(json.dumps({**about, "fixes": fixes}, indent=2))
     else:
-        say(f"mcore-fixes {__version__}")
-        for project, version in versions.items():
-            remark = " (untested: run `mcore-fixes verify`)" if project in untested else ""
-            say(f"{project} {version or 'of unknown version'}{remark}")
-        say()
-        for fix_id, found in fixes.items():
-            say(f"{fix_id:<30}{found['state']:<12}{_in_brief(found['reason'])}".rstrip())
+        _print(found, versions, untested)
+
     problems = [
-        f"{i} has failed: {f['reason']}" for i, f in fixes.items() if f["state"] == states.FAILED
+        f"{i} has failed. {state.reason}" for i, state in found.items() if state.name == FAILED
     ]
-    for name in arguments.require:
-        why = _unmet(name, fixes.get(name), versions, patched)
-        problems += [f"{name} is required, but {why}"] if why else []
+    problems += _unmet_requirements(arguments.require, found)
     for problem in problems:
-        print(f"mcore-fixes: {problem}", file=sys.stderr)
-    return int(bool(problems))
+        complain(problem)
+    return 1 if problems else 0
 
 
-def _in_brief(reason: str) -> str:
-    """What fits the line, without the names of the wrapped functions. The JSON has it all."""
-    notes = [note for note in reason.split("; ") if not note.startswith("wraps ")]
-    if notes and notes[-1].startswith(IS_PATCHED):  # which counts for more than all the rest
-        return notes[-1]
-    width = max(shutil.get_terminal_size().columns, 100) - 42
-    return textwrap.shorten("; ".join(notes), width, placeholder=" ...")
+def _find_states(versions: dict[str, str | None]) -> dict[str, State]:
+    found = states.all_states()
+    patched = _find_patched_fixes()
+    for fix in registry.fixes().values():
+        state = found[fix.id]
+        if state.name != DISABLED and versions.keys().isdisjoint(fix.affected):
+            state = State.because(NOT_NEEDED, f"{' or '.join(fix.affected)} is not installed.")
+        if fix.id in patched:
+            text = "The source has its patch."
+            if state.name == DISABLED:
+                text = f"The source has its patch, until `mcore-fixes patch revert {fix.id}`."
+            state = State(state.name, (*state.notes, Note(Topic.PATCHED, text)))
+        found[fix.id] = state
+    return found
 
 
-def _unmet(name: str, found: Any, versions: dict[str, Any], patched: set[str]) -> str | None:
-    if found is None:  # a project
-        return (
-            states.unimportable.get(projects.PROJECTS[name].package)
-            if name in versions
-            else "it is not installed"
-        )
-    is_here = states.fixes[name].affected.keys() & versions.keys()
-    is_spared = found["state"] == states.NOT_NEEDED and states.MAY_BE_THERE not in found["reason"]
-    if is_here and (found["state"] == states.APPLIED or is_spared or name in patched):
-        return None
-    return f"it is {found['state']}: {found['reason']}"
+def _print(found: dict[str, State], versions: dict[str, str | None], untested: list[str]) -> None:
+    groups: dict[Group, list[str]] = {group: [] for group in Group}
+    for fix_id, state in found.items():
+        groups[_group_of(state)].append(fix_id)
+    installed = projects.describe_versions(versions) or "nothing that it has fixes for"
+    say(f"mcore-fixes {__version__} on {installed}")
+    counts = [f"{len(ids)} {g.label}" for g, ids in groups.items() if ids or g in ALWAYS_COUNTED]
+    say(", ".join(counts))
+    for project in untested:
+        say(f"This release of {project} is untested. Run `mcore-fixes verify`.")
+
+    for group, fix_ids in groups.items():
+        if not fix_ids:
+            continue
+        say(f"\n{group.heading} ({len(fix_ids)}):")
+        if group in (Group.NOT_NEEDED, Group.PATCHED):
+            say_beside("", ", ".join(fix_ids), indent=2)
+            continue
+        for fix_id in fix_ids:
+            texts = [note.text for note in found[fix_id].notes if note.topic is not Topic.WRAPS]
+            say_beside(f"  {fix_id}", " ".join(texts), ID_COLUMN)
+
+
+def _group_of(state: State) -> Group:
+    if state.name == FAILED:
+        return Group.FAILED
+    if state.name == DISABLED:
+        return Group.OFF
+    if state.texts_about(Topic.PATCHED):
+        return Group.PATCHED
+    if state.name == NOT_NEEDED:
+        return Group.UNMEASURED if state.texts_about(Topic.UNMEASURED) else Group.NOT_NEEDED
+    return Group.ACTIVE if state.name == APPLIED else Group.WAITING
+
+
+def _unmet_requirements(names: Sequence[str], found: dict[str, State]) -> list[str]:
+    problems = require.problems_with_variables(names)
+    for project in require.required_projects(names):
+        error = registry.import_errors.get(projects.PROJECTS[project].package)
+        if not projects.folder(project):
+            problems.append(f"{project} is required, but it is not installed.")
+        elif error:
+            problems.append(f"{project} is required, but it does not import. {error}")
+    needed = [fix for fix in require.default_fixes(names) if not require.is_spared(fix)]
+    for fix in [*require.named_fixes(names), *needed]:
+        state = found[fix.id]
+        if not _is_met(fix, state):
+            problems.append(f"{fix.id} is required, but it is {state.name}. {state.reason}")
+    return problems
+
+
+def _is_met(fix: Fix, state: State) -> bool:
+    if not any(map(projects.folder, fix.affected)):
+        return False
+    is_patched = bool(state.texts_about(Topic.PATCHED))
+    return is_patched or _group_of(state) in (Group.ACTIVE, Group.NOT_NEEDED)
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The frameworks print, warn and log as they load."""
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(
-            io.StringIO()
-        ):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
+    with ExitStack() as stack:
+        logging.disable(logging.WARNING)
+        stack.callback(logging.disable, logging.NOTSET)
+        stack.enter_context(warnings.catch_warnings())
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(redirect_stderr(io.StringIO()))
+        yield
 
 
 def _import_targets() -> None:
-    """Import each installed module that an enabled fix is for, so that none is left waiting."""
-    enabled = [fix for fix in states.fixes.values() if fix.id not in states.disabled]
-    wanted = [place.module for fix in enabled for target in fix.targets for place in target.places]
-    for module in dict.fromkeys(wanted):
-        project = projects.owner(module)
-        package = projects.PROJECTS[project].package
+    """Import each installed module that a fix is for, so that no fix is left waiting."""
+    fixes = [record.fix for record in registry.records.values() if record.mode is not Mode.DISABLE]
+    modules = [place.module for fix in fixes for target in fix.targets for place in target.places]
+    for module in dict.fromkeys(modules):
+        package = projects.PROJECTS[projects.owner(module)].package
         for name in (package, module):
             # A second try at the package would only meet the remains of the first.
-            if projects.has_module(name) and package not in states.unimportable:
+            if projects.has_module(name) and package not in registry.import_errors:
                 try:
                     importlib.import_module(name)
                 except Exception as error:
-                    states.unimportable[name] = f"importing {name} raised {describe(error)}"
+                    registry.import_errors[name] = f"Importing {name} raised {describe(error)}."
+    hooks.catch_up()
 
 
-def _patched() -> set[str]:
-    """The fixes whose source patch is in the installed files. Only git can tell."""
-    with suppress(PatchError):
-        entries = patching.survey(list(states.fixes.values()), patching.trees(None))
-        return {
-            entry.fix.id
-            for entry in entries
-            if entry.state in (patching.APPLIED, patching.OUTDATED)
-        }
-    return set()
+def _find_patched_fixes() -> set[str]:
+    """The fixes whose source patch is in the installed files. Without git we cannot tell."""
+    try:
+        entries = patching.survey(list(registry.fixes().values()), patching.trees(None))
+    except PatchError:
+        return set()
+    return {e.fix.id for e in entries if e.state in (patching.APPLIED, patching.OUTDATED)}

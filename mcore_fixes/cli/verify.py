@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import textwrap
 from argparse import Namespace
 from collections import Counter
@@ -12,12 +11,13 @@ from itertools import zip_longest
 from typing import Sequence
 
 from .. import projects, verify
-from ..engine import settings, states
+from ..engine import registry, settings
 from ..engine.log import describe
-from ..verify import placement
-from .output import say
+from ..verify import Case, Row, placement
+from . import require
+from .output import complain, say
 
-COLUMNS = {
+COLUMN_WIDTHS = {
     "fix": 28,
     "without the fix": 25,
     "with it": 15,
@@ -28,85 +28,113 @@ COLUMNS = {
 DEADLINES = {"gloo": 30.0, "nccl": 120.0}
 
 
+class CannotStart(Exception):
+    """The message says what to install or change."""
+
+
 def run(arguments: Namespace) -> int:
-    os.environ.pop(settings.STRICT, None)  # one failed fix must not stop the others' proof
-    named = list({fix.id: fix for fix in arguments.fixes}.values())
-    cases = verify.cases(named or list(states.fixes.values()), named=bool(named))
-    required = [states.fixes[name] for name in arguments.require if name in states.fixes]
-    cases += [case for case in verify.cases(required, named=True) if case not in cases]
-    absent = [n for n in arguments.require if n in projects.PROJECTS and not projects.folder(n)]
-    if absent:
-        return _give_up(arguments, f"{absent[0]} is required, but it is not installed")
-    unchecked = [fix for fix in named + required if all(fix is not found for found, _ in cases)]
-    if unchecked or not cases:
-        wanted = {p: None for fix in unchecked for p in fix.affected} or ["megatron-core"]
-        what = ", ".join(fix.id for fix in unchecked) or "any fix"
-        return _give_up(arguments, f"nothing to check for {what}: install {' or '.join(wanted)}")
+    os.environ.pop(settings.STRICT, None)  # one failed fix must not stop the proof of the others
     try:
-        where = placement.here(arguments.backend)
-    except placement.NoBackend as error:
-        return _give_up(arguments, str(error))
-    except Exception as error:
-        return _give_up(arguments, f"torch must be installed and working, but {describe(error)}")
+        cases = _choose_cases(arguments)
+        where = _choose_placement(arguments.backend)
+    except CannotStart as error:
+        complain(error)
+        if arguments.json:
+            _print_json(False, [], [])
+        return 1
 
     # Under torchrun all ranks follow the first one's list, whatever their own images hold.
-    agreed = where.share([[(fix.id, project) for fix, project in cases]])[0]
-    cases = [(states.fixes[fix_id], project) for fix_id, project in agreed]
+    agreed = where.share([[(case.fix.id, case.project) for case in cases]])[0]
+    cases = [Case(registry.fixes()[fix_id], project) for fix_id, project in agreed]
     remarks = [where.remark] if where.remark else []
     if where.backend == "gloo" and projects.folder("transformer-engine"):
         remarks.append("On gloo, Transformer Engine's compiled kernels are not loaded or checked.")
     shows_table = where.rank == 0 and not arguments.json
     if shows_table:
-        say(", ".join(f"{name} {version}" for name, version in projects.installed().items()))
-        for remark in remarks:
-            say(remark)
-        _print_row(list(COLUMNS))
+        say("\n".join([projects.describe_versions(projects.installed()), *remarks]))
+        _print_cells(list(COLUMN_WIDTHS))
     rows = []
     deadline = arguments.deadline or DEADLINES[where.backend]
     for row in verify.run(cases, where, deadline, arguments.verbose):
         rows.append(row)
         if shows_table:
-            is_second = next(iter(states.fixes[row.id].affected)) != row.project
-            name = f"{row.id} ({row.project})" if is_second else row.id
-            _print_row([name, row.without_fix, row.with_fix, row.right, row.verdict, row.backend])
-            if row.note:
-                say(f"    note: {row.note}")
+            _print_row(row)
 
-    verdicts = Counter(row.verdict for row in rows)
-    ok = verdicts.keys() <= set(verify.PASSING)
-    if ok and not any(row.with_fix for row in rows):
-        print(
-            "mcore-fixes: nothing ran, as these releases lack the code or need a GPU",
-            file=sys.stderr,
-        )
-        ok = False
-    proved = [row for row in rows if row.verdict in (verify.CURED, verify.NOT_AFFECTED)]
-    for name in arguments.require:
-        if not any(name == row.id or (name == row.project and row.with_fix) for row in proved):
-            print(f"mcore-fixes: {name} is required, but was not proved here", file=sys.stderr)
-            ok = False
+    problems = _list_problems(rows, arguments.require)
+    for problem in problems:
+        complain(problem)
+    is_ok = not problems and all(row.verdict in verify.PASSING for row in rows)
     if shows_table:
+        verdicts = Counter(row.verdict for row in rows)
         say(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
     elif where.rank == 0:
-        _print_json(ok, rows, remarks)
+        _print_json(is_ok, rows, remarks)
     where.leave()
-    return 0 if ok else 1
+    return 0 if is_ok else 1
 
 
-def _give_up(arguments: Namespace, why: str) -> int:
-    print(f"mcore-fixes: {why}", file=sys.stderr)
-    if arguments.json:
-        _print_json(False, [], [])
-    return 1
+def _choose_cases(arguments: Namespace) -> list[Case]:
+    for project in require.required_projects(arguments.require):
+        if not projects.folder(project):
+            raise CannotStart(f"{project} is required, but it is not installed.")
+    named = [*arguments.fixes, *require.named_fixes(arguments.require)]
+    unnamed = require.default_fixes(arguments.require)
+    if not arguments.fixes:
+        unnamed = list(registry.fixes().values())
+    found = [*verify.find_cases(unnamed, named=False), *verify.find_cases(named, named=True)]
+    cases = list(dict.fromkeys(found))
+
+    without_case = [fix for fix in named if all(fix is not case.fix for case in cases)]
+    if without_case:
+        fix = without_case[0]
+        raise CannotStart(f"nothing to check for {fix.id}: install {' or '.join(fix.affected)}.")
+    if not cases:
+        raise CannotStart("nothing to check for any fix: install megatron-core.")
+    return cases
 
 
-def _print_json(ok: bool, rows: Sequence[verify.Row], remarks: Sequence[str]) -> None:
-    report = {"ok": ok, "versions": projects.installed(), "remarks": remarks}
-    say(json.dumps({**report, "results": [row._asdict() for row in rows]}, indent=2))
+def _choose_placement(backend: str | None) -> placement.Placement:
+    try:
+        return placement.here(backend)
+    except placement.NoBackend as error:
+        raise CannotStart(error) from error
+    except Exception as error:
+        raise CannotStart(f"torch must be installed and working, but {describe(error)}") from error
 
 
-def _print_row(cells: Sequence[str]) -> None:
-    widths = COLUMNS.values()
+def _list_problems(rows: Sequence[Row], required: Sequence[str]) -> list[str]:
+    """What fails the command, besides a verdict."""
+    problems = require.problems_with_variables(required)
+    if all(row.verdict in verify.PASSING and not row.with_fix for row in rows):
+        problems.append("nothing ran, as these releases lack the code or need a GPU.")
+    proved = [row for row in rows if row.verdict in (verify.CURED, verify.NOT_AFFECTED)]
+    unproved = [
+        project
+        for project in require.required_projects(required)
+        if not any(row.project == project and row.with_fix for row in proved)
+    ]
+    needed = [fix for fix in require.default_fixes(required) if not require.is_spared(fix)]
+    for fix in [*require.named_fixes(required), *needed]:
+        if not any(row.id == fix.id for row in proved):
+            unproved.append(fix.id)
+    return problems + [f"{name} is required, but was not proved here." for name in unproved]
+
+
+def _print_json(is_ok: bool, rows: Sequence[Row], remarks: Sequence[str]) -> None:
+    about = {"ok": is_ok, "versions": projects.installed(), "remarks": remarks}
+    say(json.dumps({**about, "results": [row._asdict() for row in rows]}, indent=2))
+
+
+def _print_row(row: Row) -> None:
+    main_project = next(iter(registry.fixes()[row.id].affected))
+    name = row.id if row.project == main_project else f"{row.id} ({row.project})"
+    _print_cells([name, row.without_fix, row.with_fix, row.right, row.verdict, row.backend])
+    if row.note:
+        say(f"    note: {row.note}")
+
+
+def _print_cells(cells: Sequence[str]) -> None:
+    widths = COLUMN_WIDTHS.values()
     wrapped = [
         textwrap.wrap(cell, width, break_on_hyphens=False) for cell, width in zip(cells, widths)
     ]

@@ -3,70 +3,126 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
-from . import reports, states
+from . import failures, registry, reports, states
 from .log import describe, warn_once
+from .registry import FAILED, NOT_NEEDED, Mode, Note, Record, Topic
 
+if TYPE_CHECKING:
+    from typing_extensions import ParamSpec
+
+    P = ParamSpec("P")
+
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-_checked: set[str] = set()
+MOST_MESSAGES = 8  # that a fix keeps for the report
 
 
-def _outside_compiled_graphs(function: F) -> F:
+def run_while_tracing(function: F) -> F:
     """What torch.compiler.assume_constant_result does, without importing torch.
 
-    The compiler calls the function while it traces, and leaves it out of the graph.
+    torch.compile calls the function as it traces, and puts only the result into the graph.
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
-@_outside_compiled_graphs
-def acts(fix_id: str, message: str | None) -> bool:
-    """Count that a wrapper has met its fault, log that once, and answer whether to cure it.
+@run_while_tracing
+def should_fix(fix_id: str, message: str) -> bool:
+    """Count that a wrapper has met its bug, log that once, and answer whether to cure it.
 
-    `message` is "what it met; what it does about that", the second half in words that can follow
-    "would have". None counts and logs nothing, for a wrapper that cannot tell if it is needed.
+    `message` says in whole sentences what is wrong, what the fix does about it, and what the user
+    should do, if anything.
     """
-    fix = states.fixes[fix_id]
-    if fix_id not in _checked:
-        _checked.add(fix_id)
-        if len(fix.targets) > 1:  # other code may have replaced one of them since the import
-            states.enforce([fix])
-    if fix_id in states.halted:
+    if not is_watching(fix_id):
         return False
-    is_observing = fix_id in states.observing
-    if message and (fix.observable or not is_observing):
-        states.hits[fix_id] += 1
-        if reports.current:
-            reports.current.note_hit(fix_id)
-        if is_observing:
-            message = message.replace("; ", "; only observing, or the fix would have ", 1)
-        warn_once(f"{fix_id}: {message}")
-    return not is_observing
+    record = registry.records[fix_id]
+    record.hits += 1
+    is_new = message not in record.messages and len(record.messages) < MOST_MESSAGES
+    if is_new:
+        record.messages.append(message)
+    reports.note_hit(fix_id, is_news=is_new)
+    if record.only_observes:
+        message += " Here the fix only observes, so nothing was changed."
+    warn_once(f"{fix_id}: {message}")
+    return not record.only_observes
 
 
-@_outside_compiled_graphs
-def stand_back(fix_id: str, why: str, details: str = "") -> None:
-    """Say that a wrapper has left alone what may be its fault."""
-    states.doubts[fix_id] = why
-    warn_once(f"{fix_id}: {why}{details}", key=(fix_id, why))
+@run_while_tracing
+def should_fix_uncounted(fix_id: str) -> bool:
+    """For a cure that is harmless if the bug is not there, and cannot find out at no cost."""
+    if is_watching(fix_id):
+        text = "It cannot count all its hits, since that would take a collective or a device sync."
+        _add_note(registry.records[fix_id], Note(Topic.UNCOUNTED, text))
+    return is_on(fix_id)
 
 
-def inspection(fix_id: str) -> Callable[[F], F]:
+@run_while_tracing
+def is_on(fix_id: str) -> bool:
+    """Whether the fix may change something. For a step that is no sign of the bug by itself."""
+    return is_watching(fix_id) and not registry.records[fix_id].only_observes
+
+
+@run_while_tracing
+def is_watching(fix_id: str) -> bool:
+    """Whether the fix is on or observes. A wrapper that fixes share asks this for each of them."""
+    record = registry.records[fix_id]
+    if not record.is_decided:
+        _decide(record)
+    return record.mode is not Mode.DISABLE and record.stopped_by is None
+
+
+def _decide(record: Record) -> None:
+    """A fix is all or nothing: if one of its targets is not wrapped, no wrapper acts."""
+    state = states.state_of_wrappers(record.fix)
+    has_other_targets = len(record.fix.targets) > 1
+    if state.name == NOT_NEEDED or (state.name == FAILED and has_other_targets):
+        record.stopped_by = state
+    record.is_decided = True
+    if record.stopped_by:
+        failures.announce_any([record.fix.id])
+
+
+@run_while_tracing
+def warn_left_alone(fix_id: str, message: str, details: str = "") -> None:
+    """Say once, and in the fix's state, that a wrapper has not cured what may be its bug."""
+    if is_watching(fix_id):
+        _add_note(registry.records[fix_id], Note(Topic.LEFT_ALONE, message))
+        warn_once(f"{fix_id}: {message} {details}".rstrip(), key=(fix_id, message))
+
+
+def _add_note(record: Record, note: Note) -> None:
+    if note not in record.notes:
+        record.notes.append(note)
+        reports.write()
+
+
+def never_raises(fix_id: str) -> Callable[[Callable[P, T]], Callable[P, T | None]]:
     """Decorates a function that only looks. On input that it does not understand it gives None."""
 
-    def decorate(function: F) -> F:
+    def decorate(function: Callable[P, T]) -> Callable[P, T | None]:
         @functools.wraps(function)
-        def careful(*args: Any, **kwargs: Any) -> Any:
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
             try:
                 return function(*args, **kwargs)
             except Exception as error:
-                why = "passed on a call that it did not understand, so the fault may be there"
-                stand_back(fix_id, why, f" ({describe(error)})")
+                message = (
+                    "The fix did not understand a call, and passed it on unchanged. "
+                    "The bug may be there."
+                )
+                warn_left_alone(fix_id, message, f"({describe(error)})")
                 return None
 
-        return cast(F, careful)
+        return guarded
 
     return decorate
+
+
+def acts(fix_id: str, message: str | None) -> bool:
+    """For the wrappers that do not ask `should_fix` yet."""
+    return should_fix(fix_id, message) if message else should_fix_uncounted(fix_id)
+
+
+inspection, stand_back = never_raises, warn_left_alone

@@ -1,101 +1,117 @@
-"""Import hooks, wrapping, and the rebinding of aliases: the only code that changes a module."""
+"""The import hooks: which modules to wrap, and when."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from contextlib import suppress
 from types import ModuleType
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import wrapt.importer
 
 from .. import projects
-from ..fix import CannotWrap, Fix, NotNeeded, Place, Target
-from . import layers, reports, settings, states
-from .log import describe, warn_once
-from .states import APPLIED, CHANGED, FAILED, NO_FUNCTION, NOT_NEEDED, Outcome
+from ..fix import Fix, Place, Target
+from . import failures, layers, registry, reports, settings, states
+from .log import warn_once
+from .registry import APPLIED, Mode, Note, Record, Topic
+from .wrapping import Wrapping
 
-# What to wrap, by module. A project's top package is here too, with nothing to wrap: once it is
-# loaded we can tell that a module we are waiting for does not exist.
-_plan: dict[str, list[tuple[Fix, Target, Place]]] = {}
 # These have thousands of modules, and import none of the frameworks above them.
-_BENEATH = ("torch.", "sympy.", "mpmath.", "numpy.", "triton.")
+LOW_LEVEL_PACKAGES = ("torch.", "sympy.", "mpmath.", "numpy.", "triton.")
 
 
-def install(fixes: Sequence[Fix]) -> None:
+class Job(NamedTuple):
+    """One place to wrap."""
+
+    fix: Fix | None  # None for a wrapper that the plugin itself needs
+    target: Target
+    place: Place
+
+
+# By module. A project's top package is here too, with nothing to wrap: once it is loaded we can
+# tell that a module we are waiting for does not exist.
+_jobs: dict[str, list[Job]] = {}
+_seen_modules: dict[str, ModuleType] = {}  # by name: the module whose jobs were done last
+
+
+def install(fixes: Sequence[Fix], own_targets: Sequence[Target] = ()) -> None:
     """Apply `fixes` to the modules that are loaded, and to the others as they load."""
-    new = [fix for fix in fixes if fix.id not in states.fixes]
-    states.fixes.update((fix.id, fix) for fix in new)
-    disabled, observed, enabled = (
-        settings.named_in(variable, states.fixes)
-        for variable in (settings.DISABLE, settings.OBSERVE, settings.ENABLE)
-    )
-    for fix in new:
-        if fix.id in disabled:
-            states.disabled.add(fix.id)
-        else:
-            if fix.id in observed:
-                states.observing[fix.id] = f"{settings.OBSERVE} names it"
-            elif fix.opt_in and fix.id not in enabled:
-                states.observing[fix.id] = f"it is opt-in, and {settings.ENABLE} does not name it"
-            for target in fix.targets:
-                _plan.setdefault(projects.PROJECTS[target.project].package, [])
-                for place in target.places:
-                    _plan.setdefault(place.module, []).append((fix, target, place))
-
+    for fix in fixes:
+        if fix.id not in registry.records:
+            record = registry.records[fix.id] = Record(fix, _read_mode(fix))
+            if record.mode is not Mode.DISABLE:
+                _plan(fix, fix.targets)
+    _plan(None, own_targets)
+    for sentence in settings.describe_unknown_ids(registry.records):
+        warn_once(sentence)
     reports.start()
+
     loaded = []
-    for name in _plan:
+    for name in _jobs:
         module = sys.modules.get(name)
         if module is None:
             wrapt.importer.register_post_import_hook(_hook_for(name), name)
-        elif states.is_importing(module):
-            _after_import(name, module)
+        elif layers.is_importing(module):
+            _hook_once_complete(name, module)
         else:
             loaded.append(name)
-    states.enforce(_patch(loaded, suspects=sys.modules))
+    failures.announce_any(_wrap_modules(loaded, may_hold_aliases=sys.modules))
 
 
-def catch_up() -> list[Fix]:
-    """Patch the modules that another import finder, such as typeguard's, loaded past our hooks."""
-    missed = [
-        name
-        for name in _plan
-        if (module := sys.modules.get(name)) is not None
-        and states.hooked.get(name) is not module
-        and not states.is_importing(module)
-    ]
-    concerned = _patch(missed, suspects=sys.modules)
-    why = "its module was loaded past the import hooks; what ran or was built before is unfixed"
-    for fix, _, place in (entry for name in missed for entry in _plan[name]):
-        if states.outcomes[place].state == APPLIED:
-            states.doubts[fix.id] = why
-            warn_once(f"{fix.id}: {why}")
+def _read_mode(fix: Fix) -> Mode:
+    if settings.is_named_in(settings.DISABLE, fix.id):
+        return Mode.DISABLE
+    if settings.is_named_in(settings.OBSERVE, fix.id):
+        return Mode.OBSERVE
+    if fix.opt_in and not settings.is_named_in(settings.ENABLE, fix.id):
+        return Mode.OPT_IN
+    return Mode.ON
+
+
+def _plan(fix: Fix | None, targets: Sequence[Target]) -> None:
+    for target in targets:
+        _jobs.setdefault(projects.PROJECTS[target.project].package, [])
+        for place in target.places:
+            _jobs.setdefault(place.module, []).append(Job(fix, target, place))
+
+
+def catch_up() -> list[str]:
+    """Wrap the modules that another import finder, such as typeguard's, loaded past our hooks.
+
+    Returns the ids of the fixes that this may have made fail.
+    """
+    missed = [name for name in _jobs if _was_missed(name)]
+    concerned = _wrap_modules(missed, may_hold_aliases=sys.modules)
+    text = (
+        "Its module was loaded past the import hooks, so what ran or was built before is unfixed."
+    )
+    note = Note(Topic.LEFT_ALONE, text)
+    for name in missed:
+        for fix, _, place in _jobs[name]:
+            attempt = registry.attempts.get(place)
+            is_wrapped = attempt is not None and attempt.state.name == APPLIED
+            if fix and is_wrapped and note not in registry.records[fix.id].notes:
+                registry.records[fix.id].notes.append(note)
+                warn_once(f"{fix.id}: {text}")
     return concerned
 
 
-def status() -> dict[str, dict[str, Any]]:
-    """Each fix's `state`, `reason` and `hits` by id, in this process at this moment.
-
-    The state is "waiting", "applied", "not needed", "disabled" or "failed".
-    """
-    catch_up()
-    return {
-        id_: {"state": o.state, "reason": o.reason, "hits": states.hits[id_]}
-        for id_, o in states.of_all().items()
-    }
+def _was_missed(name: str) -> bool:
+    module = sys.modules.get(name)
+    if module is None or module is _seen_modules.get(name):
+        return False
+    return not layers.is_importing(module)
 
 
 @functools.lru_cache(maxsize=None)
-def _hook_for(name: str) -> Any:
+def _hook_for(name: str) -> Callable[[ModuleType], None]:
     def on_import(module: ModuleType) -> None:
-        if sys.modules.get(name) is not None:  # a module can also be run without being registered
-            concerned = _patch([name], suspects=_loaded_since(name))
-            states.enforce(dict.fromkeys([*concerned, *catch_up()]))
-        else:
-            _arm_again(name)
+        if sys.modules.get(name) is None:  # a module can also be run without being registered
+            _register_again(name)
+            return
+        concerned = _wrap_modules([name], may_hold_aliases=_loaded_since(name))
+        failures.announce_any(dict.fromkeys([*concerned, *catch_up()]))
 
     return on_import
 
@@ -103,11 +119,11 @@ def _hook_for(name: str) -> Any:
 def _loaded_since(name: str) -> Iterator[str]:
     """Only the module itself, and one that it imported in a cycle, can hold an alias yet."""
     names = list(sys.modules)
-    apart = tuple(prefix for prefix in _BENEATH if not name.startswith(prefix))
-    yield from (each for each in names[names.index(name) :] if not each.startswith(apart))
+    unrelated = tuple(prefix for prefix in LOW_LEVEL_PACKAGES if not name.startswith(prefix))
+    yield from (each for each in names[names.index(name) :] if not each.startswith(unrelated))
 
 
-def _arm_again(name: str) -> None:
+def _register_again(name: str) -> None:
     """Have the hook called after a reload too, or after another try at an import that raised."""
     # For a loaded module wrapt would call the hook at once, so it has to go into wrapt's private
     # table. Should that change, reloads are all that we lose.
@@ -119,116 +135,65 @@ def _arm_again(name: str) -> None:
             waiting.append(_hook_for(name))
 
 
-def _after_import(name: str, module: ModuleType) -> None:
-    """Patch a half-built module once it is complete, which is too late for an import hook."""
+def _hook_once_complete(name: str, module: ModuleType) -> None:
+    """For a module that is being imported right now, which is too late for an import hook."""
     spec: Any = module.__spec__
-    plain: Any = type(spec)
+    spec_class: Any = type(spec)
 
-    class Watched(plain):  # type: ignore[misc]
-        def __setattr__(self, attribute: str, value: Any) -> None:
+    class WatchedSpec(spec_class):  # type: ignore[misc]
+        def __setattr__(self, attribute: str, value: object) -> None:
             super().__setattr__(attribute, value)
-            if (
-                attribute == "_initializing" and not value
-            ):  # importlib's last step, even on an error
-                object.__setattr__(self, "__class__", plain)
+            # This is importlib's last step, even after an error.
+            if attribute == "_initializing" and not value:
+                object.__setattr__(self, "__class__", spec_class)
                 _hook_for(name)(module)
 
-    spec.__class__ = Watched
+    spec.__class__ = WatchedSpec
 
 
-def _patch(names: list[str], suspects: Iterable[str]) -> list[Fix]:
-    """Wrap what these modules hold. Returns the fixes whose state that may have settled."""
-    replaced: dict[int, tuple[Any, Any]] = {}  # by id, with the old value to keep that id taken
-    concerned: dict[Fix, None] = {}
+def _wrap_modules(names: list[str], may_hold_aliases: Iterable[str]) -> list[str]:
+    """Do these modules' jobs. Returns the ids of the fixes that may have failed by now."""
+    wrapping = Wrapping()
+    concerned = []
     for name in names:
-        _arm_again(name)
-        module = states.hooked[name] = sys.modules[name]
-        for fix, target, place in _plan[name]:
-            outcome = states.outcomes[place] = _wrap(module, fix, target, place, replaced)
-            # A wrapper that is in place can spoil nothing, and the package's hook is still to come.
-            if (
-                outcome.state != APPLIED
-                or not _is_loading(target.project)
-                or fix.id in states.halted
-            ):
-                concerned[fix] = None
-        for project in (key for key, each in projects.PROJECTS.items() if each.package == name):
-            concerned.update(
-                (fix, None) for fix in states.fixes.values() if project in fix.affected
-            )
-    if replaced:
-        _rebind(replaced, list(suspects))
-    return list(concerned)
+        _register_again(name)
+        module = _seen_modules[name] = sys.modules[name]
+        for fix, target, place in _jobs[name]:
+            if fix and not _is_needed(fix, target):
+                continue
+            attempt = registry.attempts[place] = wrapping.wrap(module, target, place)
+            # While the package is loading, its own hook is still to come, and checks every fix.
+            if fix and not (attempt.state.name == APPLIED and _is_loading(target.project)):
+                concerned.append(fix.id)
+    wrapping.rebind_aliases(may_hold_aliases)
+    for project, about in projects.PROJECTS.items():
+        if about.package in names:
+            _wrap_skipped_helpers(project)
+            concerned += [fix.id for fix in registry.fixes().values() if project in fix.affected]
+    return list(dict.fromkeys(concerned))
+
+
+def _wrap_skipped_helpers(project: str) -> None:
+    """Wrap the functions of torch that the project's fixes need after all.
+
+    When torch was imported, the path may still have led to a release without their bugs.
+    """
+    wrapping = Wrapping()
+    for name, module in _seen_modules.items():
+        for fix, target, place in _jobs[name]:
+            is_helper = fix and project in fix.affected and target.project not in fix.affected
+            if fix and is_helper and place not in registry.attempts and _is_needed(fix, target):
+                registry.attempts[place] = wrapping.wrap(module, target, place)
+    wrapping.rebind_aliases(sys.modules)
+
+
+def _is_needed(fix: Fix, target: Target) -> bool:
+    try:
+        return states.release_needs(fix, target)
+    except Exception:  # working out the fix's state meets the same error, and reports it
+        return False
 
 
 def _is_loading(project: str) -> bool:
     package = sys.modules.get(projects.PROJECTS[project].package)
-    return package is not None and states.is_importing(package)
-
-
-def _wrap(
-    module: ModuleType, fix: Fix, target: Target, place: Place, replaced: dict[int, tuple[Any, Any]]
-) -> Outcome:
-    # Any error here would discard the hooks after ours, or be swallowed by Megatron.
-    try:
-        releases = fix.affected.get(target.project)
-        if releases and releases.start_after(projects.version(target.project)):
-            return Outcome(NO_FUNCTION, "the wrapper was not written for code this old")
-        holder, attribute, value = states.find(module, place)
-        current = states.unbound(value)
-        while holder is module and id(current) in replaced:  # an alias, yet to be rebound
-            value = current = replaced[id(current)][1]
-        if current is None:
-            return Outcome(NO_FUNCTION, f"there is no {place}")
-        if not layers.takes(current, place, holder):
-            names = ", ".join(inspect.signature(current).parameters)
-            return Outcome(CHANGED, f"{place} has the unknown signature ({names})")
-        # By this import of the plugin, or by an earlier one.
-        mark = f"{target.wrap.__module__}.{target.wrap.__qualname__}"
-        for held in layers.reachable(current, holder):
-            if layers.is_ours(held.value) and vars(held.value)[layers.MARK][0] == mark:
-                return Outcome(APPLIED, f"wraps {place.name}", held.value)
-
-        original, rebind = _upstreams_own(current, attribute, holder, target)
-        try:
-            wrapper = functools.wraps(original)(target.wrap(original))
-        except NotNeeded as reason:
-            return Outcome(NOT_NEEDED, f"{place.name} {reason}", original)
-        vars(wrapper)[layers.MARK] = mark, wrapper.__code__  # type: ignore[attr-defined]
-        if rebind:
-            rebind(wrapper)
-        else:
-            setattr(holder, attribute, wrapper if value is current else staticmethod(wrapper))
-        if holder is module:  # methods are looked up on their class; functions get imported by name
-            replaced[id(original)] = original, wrapper
-        return Outcome(APPLIED, f"wraps {place.name}", wrapper)
-    except CannotWrap as reason:
-        return Outcome(FAILED, f"left {place} alone: {reason}")
-    except Exception as error:
-        return Outcome(FAILED, f"could not wrap {place}: {describe(error)}")
-
-
-def _upstreams_own(current: Any, name: str, holder: Any, target: Target) -> tuple[Any, Any]:
-    """The function to wrap, and if other code holds it, the way to put ours there."""
-    if not target.innermost:
-        return current, None
-    for own, rebind, _ in layers.namesakes(current, name, holder):
-        if not layers.is_foreign(own):
-            if own is not current and rebind is None:
-                raise CannotWrap("other code has wrapped it; import mcore_fixes before that code")
-            return own, rebind
-    raise CannotWrap("other code has replaced it")
-
-
-def _rebind(replaced: dict[int, tuple[Any, Any]], module_names: list[str]) -> None:
-    """Point the aliases made by `from x import f` at the wrappers."""
-    stale = replaced.keys()
-    for name in module_names:
-        module = sys.modules.get(name)
-        # Neither `isinstance` nor `vars`, which would wake lazy modules and proxies.
-        if issubclass(type(module), ModuleType):
-            namespace = ModuleType.__getattribute__(module, "__dict__")
-            if not stale.isdisjoint(map(id, list(namespace.values()))):
-                for alias, value in list(namespace.items()):
-                    while id(value) in stale:  # more than once if several fixes wrap it
-                        value = namespace[alias] = replaced[id(value)][1]
+    return package is not None and layers.is_importing(package)

@@ -1,4 +1,4 @@
-"""Seeing through wrappers, ours and other people's, to the functions that they hold.
+"""Seeing through layers of wrappers, ours and a trainer's, to the functions that they hold.
 
 Trainers wrap with closures, saved globals and saved attributes, mostly without `__wrapped__`. Nor
 is that attribute evidence: `functools.wraps` also sets it on outright replacements. So we follow
@@ -14,22 +14,53 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Callable, Iterator, NamedTuple
 
 from .. import projects
-from ..fix import Place
+from ..fix import Function, Place
 
-MARK = "_mcore_fixes"
+MARK = "_mcore_fixes"  # the attribute of our wrappers that holds their Mark
 MOST_VISITED = 1000
 LARGEST_REGISTRY = 100  # of saved functions; a larger container is something else
 
 
+class Mark(NamedTuple):
+    made_by: str  # the name of the `wrap` function
+    code: CodeType  # the wrapper's own, because `functools.wraps` copies marks to other functions
+
+
+class Slot(NamedTuple):
+    """An attribute of a module or a class, and the function in it."""
+
+    holder: Any
+    attribute: str
+    function: Any  # None if there is no such attribute
+    is_static: bool
+
+
 class Held(NamedTuple):
+    """A value that a wrapper holds."""
+
     value: Any
-    rebind: Callable[[Any], None] | None = None  # makes the holder hold another value instead
-    names: frozenset[str] = frozenset()  # the attributes that the holder's code may ask it for
+    replace: Callable[[Any], None] | None = None  # makes the wrapper hold another value instead
+    names: frozenset[str] = frozenset()  # the attributes that the wrapper's code may ask it for
 
 
-def reachable(function: Any, holder: Any = None) -> Iterator[Held]:
+def find_slot(module: ModuleType, place: Place) -> Slot:
+    """Reads `vars`: a deprecated module's `__getattr__` forwards to another module's function."""
+    class_name, _, attribute = place.name.rpartition(".")
+    holder = vars(module).get(class_name) if class_name else module
+    value = getattr(holder, "__dict__", {}).get(attribute)
+    if type(value) is staticmethod:
+        return Slot(holder, attribute, value.__func__, is_static=True)
+    return Slot(holder, attribute, value, is_static=False)
+
+
+def is_importing(module: ModuleType) -> bool:
+    return getattr(getattr(module, "__spec__", None), "_initializing", False) is True
+
+
+def walk(function: object, holder: object = None) -> Iterator[Held]:
     """`function`, then what it holds, nearest first. `holder` is the class or module it is in."""
-    queue, seen = deque([Held(function)]), {id(function): function}
+    queue = deque([Held(function)])
+    seen = {id(function): function}  # with the values, so that no id is used again
     while queue and len(seen) < MOST_VISITED:
         held = queue.popleft()
         yield held
@@ -39,65 +70,65 @@ def reachable(function: Any, holder: Any = None) -> Iterator[Held]:
                 queue.append(inner)
 
 
-def holds(function: Any, wanted: Any, holder: Any = None) -> bool:
-    return any(held.value is wanted for held in reachable(function, holder))
+def contains(function: object, wanted: object, holder: object = None) -> bool:
+    return any(held.value is wanted for held in walk(function, holder))
 
 
-def is_ours(function: Any) -> bool:
-    """The mark includes the code object, as `functools.wraps` copies marks to other functions."""
-    is_plain = type(function) is FunctionType
-    return is_plain and vars(function).get(MARK, (None, None))[1] is function.__code__
+def read_mark(function: object) -> Mark | None:
+    """The mark of one of our wrappers, and None for all else."""
+    if type(function) is not FunctionType or MARK not in vars(function):
+        return None
+    mark = Mark(*vars(function)[MARK])  # an earlier import of the plugin had its own class
+    return mark if mark.code is function.__code__ else None
 
 
-def is_upstreams(function: Any) -> bool:
-    """By its globals, since `functools.wraps` copies `__module__`."""
-    is_plain = type(function) is FunctionType
-    return is_plain and bool(projects.owner_if_any(function.__globals__.get("__name__", "")))
+def is_our_wrapper(function: object) -> bool:
+    return read_mark(function) is not None
 
 
-def is_foreign(function: Any) -> bool:
-    """Whether other code has wrapped or replaced it, above our wrappers or beneath them."""
-    while is_ours(function):
+def is_from_upstream(function: object) -> bool:
+    """Goes by the function's globals, because `functools.wraps` copies `__module__`."""
+    if type(function) is not FunctionType:
+        return False
+    return projects.owner_if_any(function.__globals__.get("__name__", "")) is not None
+
+
+def is_changed_by_others(function: Any) -> bool:
+    """Whether a trainer has wrapped or replaced it, above our wrappers or beneath them."""
+    while is_our_wrapper(function):
         function = function.__wrapped__
-    return not is_upstreams(function)
+    return not is_from_upstream(function)
 
 
-def namesakes(function: Any, name: str, holder: Any = None) -> Iterator[Held]:
-    """Upstream's function `name` and our wrappers of it, wherever `function` holds them."""
-    for held in reachable(function, holder):
-        if (is_upstreams(held.value) or is_ours(held.value)) and held.value.__name__ == name:
+def find_by_name(function: object, name: str, holder: object = None) -> Iterator[Held]:
+    """Upstream's function of that name, and our wrappers of it, wherever `function` holds them."""
+    for held in walk(function, holder):
+        is_known = is_from_upstream(held.value) or is_our_wrapper(held.value)
+        if is_known and held.value.__name__ == name:
             yield held
 
 
-def takes(function: Any, place: Place, holder: Any = None) -> bool:
-    """Whether upstream's function in it, or else `function` itself, has those parameters."""
+def look_beneath(function: Function, name: str, holder: object = None) -> Function:
+    """Upstream's function `name` beneath a trainer's wrappers, or else `function` itself."""
+    found: Function = next(find_by_name(function, name, holder), Held(function)).value
+    return found
+
+
+def has_parameters(function: Function, place: Place, holder: object = None) -> bool:
+    """Whether upstream's function takes the parameters that the place lists."""
     if not place.positional and not place.keywords:
         return True
-    own = next(namesakes(function, place.name.rpartition(".")[2], holder), Held(function))
-    positional, keywords = _parameters(own.value)
-    leading = positional[: len(place.positional)]
-    return leading == place.positional and keywords.issuperset(place.keywords)
+    upstream = inspect.unwrap(look_beneath(function, place.name.rpartition(".")[2], holder))
+    parameters = inspect.signature(upstream).parameters.values()
+    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+    has_positional = positional[: len(place.positional)] == place.positional
+    return has_positional and keywords.issuperset(place.keywords)
 
 
-def _parameters(function: Any) -> tuple[list[str], set[str]]:
-    """The names of those that may be positional, and of the keyword-only ones."""
-    function = inspect.unwrap(function)
-    if type(function) is FunctionType:  # `signature` takes ten times as long, in every import
-        code = function.__code__
-        names, count = code.co_varnames, code.co_argcount
-        return list(names[code.co_posonlyargcount : count]), set(
-            names[count:][: code.co_kwonlyargcount]
-        )
-    found = inspect.signature(function).parameters.values()
-    return (
-        [p.name for p in found if p.kind is p.POSITIONAL_OR_KEYWORD],
-        {p.name for p in found if p.kind is p.KEYWORD_ONLY},
-    )
-
-
-def _held_by(held: Held, holder: Any) -> Iterator[Held]:
+def _held_by(held: Held, holder: object) -> Iterator[Held]:
     # By `type` and `getattr_static` throughout, which wake no lazy module and no proxy.
-    value, _, names = held
+    value, names = held.value, held.names
     kind = type(value)
     if kind is FunctionType:
         yield from _held_by_function(value, holder)
@@ -105,28 +136,29 @@ def _held_by(held: Held, holder: Any) -> Iterator[Held]:
         yield Held(value.__func__)
     elif kind is MethodType:
         yield Held(value.__func__)
-        yield Held(value.__self__, None, _names_in(value.__func__))
+        yield Held(value.__self__, None, _names_used_by(value.__func__))
     elif kind in (functools.partial, functools.partialmethod):
         yield from map(Held, (value.func, *value.args, *value.keywords.values()))
     elif kind in (dict, list, tuple):
         if len(value) <= LARGEST_REGISTRY:
-            for key in list(value) if kind is dict else range(len(value)):
-                rebind = None if kind is tuple else functools.partial(value.__setitem__, key)
-                yield Held(value[key], rebind, names)
-    elif any(base.__name__ == "_FunctionWrapperBase" for base in kind.__mro__):  # wrapt's
+            keys = list(value) if kind is dict else range(len(value))
+            for key in keys:
+                replace = None if kind is tuple else functools.partial(value.__setitem__, key)
+                yield Held(value[key], replace, names)
+    elif any(base.__name__ == "_FunctionWrapperBase" for base in kind.__mro__):  # from wrapt
         yield Held(value.__wrapped__, functools.partial(setattr, value, "__wrapped__"))
     else:
         if callable(value) and not issubclass(kind, (type, ModuleType)):
             call = inspect.getattr_static(kind, "__call__")
-            names |= _names_in(call) if type(call) is FunctionType else {"__wrapped__"}
+            names |= _names_used_by(call) if type(call) is FunctionType else {"__wrapped__"}
         yield from _attributes(value, names)
 
 
-def _held_by_function(function: Any, holder: Any) -> Iterator[Held]:
+def _held_by_function(function: FunctionType, holder: object) -> Iterator[Held]:
     # Upstream's decorators and our wrappers are closures that say what they wrap. All else that
     # they hold would lead everywhere.
-    is_known = is_upstreams(function) or is_ours(function)
-    names = frozenset() if is_known else _names_in(function)
+    is_known = is_from_upstream(function) or is_our_wrapper(function)
+    names = frozenset() if is_known else _names_used_by(function)
     for cell in function.__closure__ or ():
         try:
             contents = cell.cell_contents
@@ -134,31 +166,36 @@ def _held_by_function(function: Any, holder: Any) -> Iterator[Held]:
             continue
         if not is_known or contents is vars(function).get("__wrapped__", contents):
             yield Held(contents, functools.partial(setattr, cell, "cell_contents"), names)
-    if not is_known:
-        found = function.__globals__
-        for name in sorted(names & found.keys()):
-            yield Held(found[name], functools.partial(found.__setitem__, name), names)
-        for index, default in enumerate(function.__defaults__ or ()):
-            yield Held(default, functools.partial(_set_default, function, index), names)
-        yield Held(function.__kwdefaults__, None, names)
-        yield from _attributes(function, names)
-        yield from _attributes(holder, names)  # as in `self._original_init(...)`
+    if is_known:
+        return
+    namespace = function.__globals__
+    for name in sorted(names & namespace.keys()):
+        yield Held(namespace[name], functools.partial(namespace.__setitem__, name), names)
+    for index, default in enumerate(function.__defaults__ or ()):
+        yield Held(default, functools.partial(_set_default, function, index), names)
+    yield Held(function.__kwdefaults__, None, names)
+    yield from _attributes(function, names)
+    yield from _attributes(holder, names)  # as in `self._original_init(...)`
 
 
-def _set_default(function: Any, index: int, value: Any) -> None:
-    old = function.__defaults__
-    function.__defaults__ = (*old[:index], value, *old[index + 1 :])
+def _set_default(function: FunctionType, index: int, value: object) -> None:
+    defaults = list(function.__defaults__ or ())
+    defaults[index] = value
+    function.__defaults__ = tuple(defaults)
 
 
-def _attributes(value: Any, names: frozenset[str]) -> Iterator[Held]:
+def _attributes(value: object, names: frozenset[str]) -> Iterator[Held]:
     for name in sorted(names):
         found = inspect.getattr_static(value, name, None)
         if found is not None:
             yield Held(found, functools.partial(setattr, value, name), names)
 
 
-def _names_in(function: Any) -> frozenset[str]:
-    codes = [function.__code__] if type(function) is FunctionType else []
-    for code in codes:  # grows by the functions defined inside
-        codes.extend(constant for constant in code.co_consts if type(constant) is CodeType)
-    return frozenset(name for code in codes for name in code.co_names)
+def _names_used_by(function: object) -> frozenset[str]:
+    return _names_in(function.__code__) if type(function) is FunctionType else frozenset()
+
+
+def _names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that the code uses, with those of functions defined inside."""
+    inner = [_names_in(constant) for constant in code.co_consts if type(constant) is CodeType]
+    return frozenset(code.co_names).union(*inner)

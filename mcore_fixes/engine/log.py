@@ -1,4 +1,4 @@
-"""The plugin's log lines."""
+"""The plugin's log lines, and the rank that they name."""
 
 from __future__ import annotations
 
@@ -6,26 +6,48 @@ import logging
 import os
 import sys
 from contextlib import suppress
+from typing import NamedTuple
 
-_said: set[object] = set()
+# What torchrun and Slurm call a process's rank, and the number of ranks.
+LAUNCHER_VARIABLES = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
+
+_already_said: set[object] = set()
+
+
+class Position(NamedTuple):
+    rank: int
+    world_size: int | None
 
 
 def warn_once(message: str, key: object = None) -> None:
     """Once for each message, or for each `key` where the message holds details that vary."""
-    if (key or message) not in _said:
-        _said.add(key or message)
-        suffix = "" if rank() is None else f" [rank {rank()}]"
+    key = key or message
+    if key not in _already_said:
+        _already_said.add(key)
+        position = find_position()
+        suffix = f" [rank {position.rank}]" if position else ""
         logging.getLogger("mcore_fixes").warning("mcore-fixes: %s%s", message, suffix)
 
 
-def rank() -> int | None:
-    """This process's rank: torch's, or before there is a group, the launcher's."""
-    dist = sys.modules.get("torch.distributed")
-    with suppress(Exception):  # it may be half imported, or a stub
-        if dist and dist.is_initialized() is True:
-            return int(dist.get_rank())
-    stated = os.environ.get("RANK") or os.environ.get("SLURM_PROCID", "")
-    return int(stated) if stated.isdecimal() else None
+def find_position() -> Position | None:
+    """This process's place in its job: from torch, or else from the launcher."""
+    return position_from_torch() or _position_from_launcher()
+
+
+def position_from_torch() -> Position | None:
+    with suppress(Exception):  # torch may be absent, half imported or a stub
+        dist = sys.modules["torch.distributed"]
+        if dist.is_initialized() is True:
+            return Position(int(dist.get_rank()), int(dist.get_world_size()))
+    return None
+
+
+def _position_from_launcher() -> Position | None:
+    for names in LAUNCHER_VARIABLES:
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal():
+            return Position(int(rank), int(size) if size.isdecimal() else None)
+    return None
 
 
 def describe(error: BaseException) -> str:

@@ -5,32 +5,42 @@ from __future__ import annotations
 import os
 from typing import Collection
 
-from .log import warn_once
-
 DISABLE = "MCORE_FIXES_DISABLE"
 OBSERVE = "MCORE_FIXES_OBSERVE"
 ENABLE = "MCORE_FIXES_ENABLE"
 REPORT = "MCORE_FIXES_REPORT"
 STRICT = "MCORE_FIXES_STRICT"
+CHECK_RANKS = "MCORE_FIXES_CHECK_RANKS"
+ALL = "all"
 
 
-def is_strict() -> bool:
-    return os.environ.get(STRICT, "").strip().lower() not in ("", "0", "false", "no", "off")
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def normal_id(typed: str) -> str:
+def normalize_id(typed: str) -> str:
     return typed.strip().lower().replace("_", "-")
 
 
-def no_such_fix(typed: str, known: Collection[str]) -> str:
+def is_named_in(variable: str, fix_id: str) -> bool:
+    return not _ids_in(variable).isdisjoint([fix_id, ALL])
+
+
+def describe_unknown_ids(known: Collection[str]) -> list[str]:
+    """A sentence for each id in the variables that no fix has."""
+    return [
+        f"{variable}: {describe_unknown_id(typed, known)}."
+        for variable in (DISABLE, OBSERVE, ENABLE)
+        for typed in sorted(_ids_in(variable) - {*known, ALL})
+    ]
+
+
+def describe_unknown_id(typed: str, known: Collection[str], kind: str = "fix") -> str:
     import difflib
 
-    nearest = difflib.get_close_matches(typed, known, n=1, cutoff=0)[0]
-    return f"there is no fix {typed!r}; the nearest is {nearest!r}"
+    [nearest] = difflib.get_close_matches(typed, known, n=1, cutoff=0)
+    return f"there is no {kind} {typed!r}; the nearest is {nearest!r}"
 
 
-def named_in(variable: str, known: Collection[str]) -> set[str]:
-    typed = {normal_id(word) for word in os.environ.get(variable, "").replace(",", " ").split()}
-    for unknown in sorted(typed - {*known, "all"}):
-        warn_once(f"{variable}: {no_such_fix(unknown, known)}")
-    return set(known) if "all" in typed else typed & set(known)
+def _ids_in(variable: str) -> set[str]:
+    return set(map(normalize_id, os.environ.get(variable, "").replace(",", " ").split()))

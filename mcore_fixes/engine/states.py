@@ -1,220 +1,207 @@
-"""What became of each fix, and why. Worked out on each request, since other code may interfere."""
+"""Working out each fix's state, and why. Nothing here changes anything, or runs a user's code.
+
+A state is worked out on each request, because a trainer can replace a function at any time.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections import Counter
-from types import ModuleType
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Iterable
 
 from .. import projects
-from ..fix import Fix, Function, NotNeeded, Place, Target
-from . import layers, settings
-from .log import describe, warn_once
+from ..fix import Fix, Place, Target
+from . import layers, registry, settings
+from .log import describe
+from .registry import (
+    APPLIED,
+    CHANGED,
+    DISABLED,
+    FAILED,
+    NO_FUNCTION,
+    NO_MODULE,
+    NOT_NEEDED,
+    WAITING,
+    Attempt,
+    Mode,
+    Note,
+    Record,
+    State,
+    Topic,
+)
 
-WAITING = "waiting"
-APPLIED = "applied"
-NOT_NEEDED = "not needed"
-DISABLED = "disabled"
-FAILED = "failed"
-# Of a place only. For its fix these mean failed, unless the release is an excuse.
-NO_MODULE = "no module"
-NO_FUNCTION = "no function"
-CHANGED = "changed"  # it has other parameters, or its module does not import
-MISSING = (CHANGED, NO_FUNCTION, NO_MODULE)
-
-MAY_BE_THERE = "the fault may be there"
-
-
-class Outcome(NamedTuple):
-    state: str
-    reason: str
-    function: Function | None = None  # our wrapper, or the function that was found to be right
-
-
-fixes: dict[str, Fix] = {}
-disabled: set[str] = set()
-observing: dict[str, str] = {}  # by fix: the setting that makes it so
-hits: Counter[str] = Counter()
-halted: set[str] = set()  # found to have failed, so that none of their wrappers acts
-doubts: dict[str, str] = {}  # by fix: why a wrapper last stood back
-hooked: dict[str, Any] = {}  # by name: the modules that the outcomes are about
-outcomes: dict[Place, Outcome] = {}
-unimportable: dict[str, str] = {}  # by module: the error, where someone has tried
+# Where the parts of a fix are in different states, the first of these is the state of the whole.
+PRECEDENCE = (FAILED, APPLIED, WAITING, NOT_NEEDED, CHANGED, NO_FUNCTION, NO_MODULE)
 
 
-def _of_fix(fix: Fix, settled: dict[str, Outcome]) -> Outcome:
-    caveat = "which does not turn off a source patch"
-    if fix.id in disabled:
-        return Outcome(DISABLED, f"turned off by {settings.DISABLE}, {caveat}")
-    outcome = _with_notes(fix, settled[fix.id])
-    if fix.id not in observing:
-        return outcome
-    notes = [f"it only observes: {observing[fix.id]}, {caveat}"]
-    if not fix.observable:
-        notes.append("this fault cannot be observed without a collective or a synchronisation")
-    if outcome.state in (FAILED, NOT_NEEDED):
-        notes.append(f"it would be {outcome.state}, and sees nothing: {outcome.reason}")
-    return Outcome(DISABLED, "; ".join(notes))
+def status() -> dict[str, dict[str, Any]]:
+    """Each fix's `state`, `reason` and `hits` by id, in this process at this moment.
+
+    The state is "waiting", "applied", "not needed", "disabled" or "failed". Asking changes
+    nothing, so one rank may ask alone.
+    """
+    return {fix_id: as_dict(fix_id, state) for fix_id, state in all_states().items()}
 
 
-def _projects_of(fix: Fix) -> list[str]:
-    is_one = len(fix.affected) == 1
-    return [p for p in fix.affected if is_one or projects.folder(p)] or list(fix.affected)
+def as_dict(fix_id: str, state: State) -> dict[str, Any]:
+    return {"state": state.name, "reason": state.reason, "hits": registry.records[fix_id].hits}
 
 
-def _of_wrappers(fix: Fix) -> Outcome:
+def all_states() -> dict[str, State]:
+    return {fix_id: state_of(record) for fix_id, record in registry.records.items()}
+
+
+def state_of(record: Record) -> State:
+    if record.mode is Mode.DISABLE:
+        return State.because(DISABLED, f"Off, because {settings.DISABLE} names it.")
+    state = record.stopped_by or state_of_wrappers(record.fix)
+    if state.name == FAILED and record.is_decided and not record.stopped_by:
+        text = "The fix was already at work, so its remaining wrappers go on acting."
+        state = State(FAILED, (*state.notes, Note(Topic.CAUSE, text)))
+    if record.only_observes:
+        state = State(DISABLED, tuple(_notes_of_observer(record, state)))
+    return State(state.name, (*state.notes, *record.notes))
+
+
+def _notes_of_observer(record: Record, state_if_on: State) -> list[Note]:
+    if record.mode is Mode.OPT_IN:
+        texts = [
+            f"Off (opt-in), so it only observes. To turn it on, set "
+            f"{settings.ENABLE}={record.fix.id}."
+        ]
+    else:
+        texts = [f"Off: it only observes, because {settings.OBSERVE} names it."]
+    if not record.fix.observable:
+        texts.append("This bug cannot be observed without a collective or a device sync.")
+    if state_if_on.name == FAILED:
+        texts.append(f"It has failed, and sees nothing. {state_if_on.reason}")
+    elif state_if_on.name == NOT_NEEDED:
+        texts.append(state_if_on.reason)
+    return [Note(Topic.CAUSE, text) for text in texts]
+
+
+def state_of_wrappers(fix: Fix) -> State:
+    """The state that the fix has if it is on. This never raises."""
     try:
-        found = [of_project(fix, project) for project in _projects_of(fix)]
-        return _foremost(found, FAILED, APPLIED, WAITING, NOT_NEEDED)
+        state = _foremost(_state_in_project(fix, project) for project in _projects_to_cure(fix))
+        if state.name == APPLIED:
+            return State(APPLIED, (*state.notes, *_caveats(fix)))
+        return state
     except Exception as error:
-        return Outcome(FAILED, f"looking at the installed code raised {describe(error)}")
+        return State.because(FAILED, f"Looking at the installed code raised {describe(error)}.")
 
 
-def _with_notes(fix: Fix, outcome: Outcome) -> Outcome:
-    notes = [outcome.reason]
-    if outcome.state == APPLIED:
-        notes += filter(None, [fix.limit, doubts.get(fix.id)])
-        for project in _projects_of(fix):
-            version = projects.version(project)
-            if version is None:
-                notes.append(f"the release of {project} is unknown")
-            elif projects.is_untested(project, version):
-                notes.append(f"untested on {project} {version}")
-    return Outcome(outcome.state, "; ".join(notes))
+def _projects_to_cure(fix: Fix) -> list[str]:
+    """The installed ones. If there is none yet, any of them may still come onto the path."""
+    installed = [project for project in fix.affected if projects.folder(project)]
+    return installed or list(fix.affected)
 
 
-def of_project(fix: Fix, project: str) -> Outcome:
-    """The state of the part of `fix` that is in `project`."""
-    version, releases = projects.version(project), fix.affected[project]
-    if releases.start_after(version):
-        reason = f"it was written for {project} {releases}, and leaves {version} alone"
-        return Outcome(NOT_NEEDED, f"{reason}: {MAY_BE_THERE}")
+def _caveats(fix: Fix) -> list[Note]:
+    notes = [Note(Topic.LIMIT, fix.limit)] if fix.limit else []
+    for project in _projects_to_cure(fix):
+        version, affected = projects.version(project), fix.affected[project]
+        if version is None:
+            notes.append(Note(Topic.UNTESTED, f"The release of {project} is unknown."))
+        elif projects.is_untested(project, version):
+            notes.append(Note(Topic.UNTESTED, f"The fix is untested on {project} {version}."))
+        elif affected.include_installed(project) and not affected.include(version):
+            text = f"This is a source build of {project} {version}, which may still have the bug."
+            notes.append(Note(Topic.UNTESTED, text))
+    for needed in fix.needs:
+        if registry.records[needed].mode is not Mode.ON:
+            notes.append(Note(Topic.LIMIT, f"It needs {needed}, which is off."))
+    return notes
+
+
+def release_needs(fix: Fix, target: Target) -> bool:
+    """Whether to wrap the target. A function of torch that a fix relies on goes by the fix."""
+    concerned = [target.project] if target.project in fix.affected else _projects_to_cure(fix)
+    return any(fix.affected[project].include_installed(project) for project in concerned)
+
+
+def _state_in_project(fix: Fix, project: str) -> State:
+    if not fix.affected[project].include_installed(project):
+        return _state_outside_range(fix, project)
     found = []
     for target in fix.targets_for(project):
-        outcome = _of_target(target)
-        if not (target.optional and outcome.state in (WAITING, NO_MODULE, NO_FUNCTION)):
-            found.append(outcome)
-    outcome = _foremost(found, FAILED, *MISSING, WAITING, APPLIED, NOT_NEEDED)
-    if outcome.state not in MISSING:
-        return outcome
-    excuse = (may_lack if outcome.state == NO_MODULE else _out_of_range)(fix, project)
-    return Outcome(NOT_NEEDED, excuse) if excuse else Outcome(FAILED, outcome.reason)
+        state = _foremost(_state_of_place(place) for place in target.places)
+        if target.optional and state.name in (WAITING, NO_FUNCTION, NO_MODULE):
+            continue
+        if state.name in (CHANGED, NO_FUNCTION, NO_MODULE):
+            explained = explain_missing_code(fix, project, is_module=state.name == NO_MODULE)
+            if explained:
+                return explained
+            state = State(FAILED, state.notes)
+        found.append(state)
+    if any(state.name == WAITING for state in found):  # it is applied only once all of it is
+        found = [state for state in found if state.name != APPLIED]
+    return _foremost(found)
 
 
-def _out_of_range(fix: Fix, project: str) -> str | None:
-    """The excuse for having nothing to wrap, if the release gives one."""
-    version, releases = projects.version(project), fix.affected[project]
-    if version is None or releases.include(version):
-        return None
-    return f"it is for {project} {releases}, and this is {version}"
-
-
-def may_lack(fix: Fix, project: str) -> str | None:
-    """The excuse for not having the faulty feature at all, if the release gives one."""
-    version = projects.version(project)
-    if version is None:
-        return f"{project} lacks its module, but does not state its release: {MAY_BE_THERE}"
-    if projects.parsed(version) < projects.parsed(fix.affected[project].first):
-        return f"{project} {version} does not have its module yet"
-    return _out_of_range(fix, project)
-
-
-def lacks_the_code(fix: Fix, project: str) -> bool:
-    return not any(map(projects.has_module, fix.modules(project))) and bool(may_lack(fix, project))
-
-
-def settle(chosen: Iterable[Fix]) -> dict[str, Outcome]:
-    """What became of each one's wrappers. A fix is all or nothing, so failed ones stop acting."""
-    found = {fix.id: _of_wrappers(fix) for fix in chosen if fix.id not in disabled}
-    halted.difference_update(found)
-    # Also where the release excuses a missing target, and the others are wrapped.
-    halted.update(id_ for id_, outcome in found.items() if outcome.state in (FAILED, NOT_NEEDED))
-    return found
-
-
-def of_all() -> dict[str, Outcome]:
-    settled = settle(fixes.values())
-    return {fix.id: _of_fix(fix, settled) for fix in fixes.values()}
-
-
-def failures(found: dict[str, Outcome]) -> dict[str, str]:
-    """The reason of each that has failed, by id."""
-    return {i: o.reason for i, o in found.items() if o.state == FAILED and i not in observing}
-
-
-def enforce(chosen: Iterable[Fix]) -> None:
-    report(failures(settle(chosen)), settings.is_strict())
-
-
-def report(reasons: dict[str, str], strict: bool) -> None:
-    texts = [f"{fix_id} is not in force: {reason}" for fix_id, reason in reasons.items()]
-    if texts and strict:
-        raise RuntimeError(
-            f"mcore-fixes: {'. '.join(texts)}. To go on without it, unset {settings.STRICT} "
-            f"or add {','.join(reasons)} to {settings.DISABLE}."
+def _state_outside_range(fix: Fix, project: str) -> State:
+    version, affected = str(projects.version(project)), fix.affected[project]
+    is_unmeasured = affected.start_after(version) and projects.predates_measurements(
+        project, version
+    )
+    if is_unmeasured and any(map(projects.has_module, fix.modules(project))):
+        text = (
+            f"The fix was written for {project} {affected}, and leaves {version} alone. "
+            "The bug may be there."
         )
-    for text in texts:
-        warn_once(text)
+        return State.because(NOT_NEEDED, text, Topic.UNMEASURED)
+    text = f"{project} {version} does not have this bug. It affects {affected}."
+    return State.because(NOT_NEEDED, text)
 
 
-def find(module: ModuleType, place: Place) -> tuple[Any, str, Any]:
-    """The module or class that holds `place`, the attribute's name, and its value or None.
-
-    Reads `vars`: a deprecated module's `__getattr__` forwards to a function that is not its own.
-    """
-    class_name, _, attribute = place.name.rpartition(".")
-    holder = vars(module).get(class_name) if class_name else module
-    return holder, attribute, getattr(holder, "__dict__", {}).get(attribute)
-
-
-def unbound(value: Any) -> Any:
-    return value.__func__ if type(value) is staticmethod else value
-
-
-def is_importing(module: ModuleType) -> bool:
-    return getattr(getattr(module, "__spec__", None), "_initializing", False) is True
-
-
-def _of_target(target: Target) -> Outcome:
-    found = [_of_place(place, target) for place in target.places]
-    return _foremost(found, FAILED, APPLIED, NOT_NEEDED, WAITING, *MISSING)
+def explain_missing_code(fix: Fix, project: str, is_module: bool = True) -> State | None:
+    """The fix's state, if the release explains why a module or a function is not there."""
+    version, affected = projects.version(project), fix.affected[project]
+    if version is None:
+        if not is_module:
+            return None
+        text = f"{project} lacks the module, but does not state its release. The bug may be there."
+        return State.because(NOT_NEEDED, text, Topic.UNMEASURED)
+    if not affected.include(version):
+        text = f"The bug is in {project} {affected}, and {version} no longer has that code."
+        if affected.start_after(version):
+            text = f"The bug is in {project} {affected}, and {version} does not have that code yet."
+        return State.because(NOT_NEEDED, text)
+    if is_module and projects.parse(version) < projects.parse(affected.first):  # a pre-release
+        return State.because(NOT_NEEDED, f"{project} {version} does not have the module yet.")
+    return None
 
 
-def _of_place(place: Place, target: Target) -> Outcome:
-    module, package = sys.modules.get(place.module), projects.PROJECTS[target.project].package
-    error = unimportable.get(package) or unimportable.get(place.module)
+def _state_of_place(place: Place) -> State:
+    project = projects.owner(place.module)
+    package = projects.PROJECTS[project].package
+    error = registry.import_errors.get(package) or registry.import_errors.get(place.module)
     if error and projects.has_module(place.module):
-        return Outcome(CHANGED, error)
+        return State.because(CHANGED, error)
+
+    module, attempt = sys.modules.get(place.module), registry.attempts.get(place)
     if module is None:
-        was_tried = package in sys.modules or package in unimportable
-        if was_tried and projects.folder(target.project) and not projects.has_module(place.module):
-            return Outcome(NO_MODULE, f"there is no module {place.module}")
-    elif hooked.get(place.module) is module:
-        return _if_unchanged(outcomes[place], module, place, target)
-    elif not is_importing(module):
-        return Outcome(FAILED, f"{place.module} was loaded in a way that bypasses import hooks")
-    return Outcome(WAITING, f"{place.module} is not imported yet")
+        was_tried = package in sys.modules or package in registry.import_errors
+        if was_tried and projects.folder(project) and not projects.has_module(place.module):
+            return State.because(NO_MODULE, f"There is no module {place.module}.")
+    elif attempt and attempt.module is module:
+        return _state_unless_replaced(attempt, place)
+    elif not layers.is_importing(module):
+        return State.because(FAILED, f"{place.module} was loaded past the import hooks.")
+    return State.because(WAITING, f"{place.module} is not imported yet.")
 
 
-def _if_unchanged(outcome: Outcome, module: Any, place: Place, target: Target) -> Outcome:
-    """A verdict is about one function, and stands only while that function is in its place."""
-    holder, _, value = find(module, place)
-    if outcome.function is None or layers.holds(unbound(value), outcome.function, holder):
-        return outcome
-    if outcome.state == NOT_NEEDED and callable(unbound(value)):
-        try:
-            target.wrap(unbound(value))
-        except NotNeeded:
-            return outcome
-    by = getattr(unbound(value), "__qualname__", type(value).__name__)
-    return Outcome(FAILED, f"other code has since replaced {place} with {by}")
+def _state_unless_replaced(attempt: Attempt, place: Place) -> State:
+    """An attempt was about one function, and counts only while that function is in its place."""
+    slot = layers.find_slot(attempt.module, place)
+    if attempt.function is None or layers.contains(slot.function, attempt.function, slot.holder):
+        return attempt.state
+    replacement = getattr(slot.function, "__qualname__", type(slot.function).__name__)
+    return State.because(FAILED, f"Other code has since replaced {place} with {replacement}.")
 
 
-def _foremost(found: list[Outcome], *order: str) -> Outcome:
-    """The state that comes first in `order`, with all the reasons for it."""
-    if len(found) == 1:
-        return found[0]
-    state = min((outcome.state for outcome in found), key=order.index)
-    reasons = dict.fromkeys(outcome.reason for outcome in found if outcome.state == state)
-    return Outcome(state, "; ".join(reasons))
+def _foremost(states: Iterable[State]) -> State:
+    """The state that comes first in PRECEDENCE, with the notes of all parts that are in it."""
+    states = list(states)
+    name = min((state.name for state in states), key=PRECEDENCE.index)
+    notes = (note for state in states if state.name == name for note in state.notes)
+    return State(name, tuple(dict.fromkeys(notes)))

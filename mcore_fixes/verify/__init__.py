@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from typing import Any, Iterator, NamedTuple, Sequence
 
 from .. import projects
-from ..engine import settings, states
+from ..engine import registry, settings, states
+from ..engine.registry import DISABLED, FAILED, NOT_NEEDED, Mode, State
 from ..fix import Fix
-from .host import Host
+from .host import Host, Loaded
 from .launch import ABSENT, CRASH, ERROR, UNCHECKED, VALUE, Result
 from .placement import Placement
 
@@ -34,67 +35,87 @@ class Row(NamedTuple):
     note: str = ""
 
 
-def cases(fixes: Sequence[Fix], named: bool) -> list[tuple[Fix, str]]:
+class Case(NamedTuple):
+    fix: Fix
+    project: str
+
+
+def find_cases(fixes: Sequence[Fix], named: bool) -> list[Case]:
     """Each fix with each installed project that it concerns. Named fixes are always tried."""
-    found = []
-    for fix in fixes:
-        for project, releases in fix.affected.items():
-            if projects.folder(project) is None:
-                continue
-            too_old = releases.start_after(projects.version(project))
-            if named or not (too_old or states.lacks_the_code(fix, project)):
-                found.append((fix, project))
-    return found
+    cases = [Case(fix, p) for fix in fixes for p in fix.affected if projects.folder(p)]
+    return [case for case in cases if named or not (_is_too_old(case) or _lacks_the_code(case))]
+
+
+def _is_too_old(case: Case) -> bool:
+    return case.fix.affected[case.project].start_after(projects.version(case.project))
+
+
+def _lacks_the_code(case: Case) -> bool:
+    has_a_module = any(map(projects.has_module, case.fix.modules(case.project)))
+    return not has_a_module and _may_lack_the_feature(case)
+
+
+def _may_lack_the_feature(case: Case) -> bool:
+    return states.explain_missing_code(case.fix, case.project) is not None
 
 
 def run(
-    chosen: Sequence[tuple[Fix, str]], placement: Placement, deadline: float, verbose: bool
+    cases: Sequence[Case], placement: Placement, deadline: float, verbose: bool
 ) -> Iterator[Row]:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="mcore-fixes-"))
-        hosts = [
-            stack.enter_context(Host(plugin, placement, folder, verbose))
-            for plugin in (False, True)
-        ]
-        for fix, project in chosen:
-            row = Row(fix.id, project, projects.version(project), COULD_NOT_RUN)
-            yield _prove(row, fix, hosts, placement, deadline)
+        without_plugin = stack.enter_context(Host(False, placement, folder, verbose))
+        with_plugin = stack.enter_context(Host(True, placement, folder, verbose))
+        for case in cases:
+            yield _prove(case, [without_plugin, with_plugin], placement, deadline)
 
 
-def _prove(row: Row, fix: Fix, hosts: list[Host], placement: Placement, deadline: float) -> Row:
+def _prove(case: Case, hosts: list[Host], placement: Placement, deadline: float) -> Row:
+    row = Row(case.fix.id, case.project, projects.version(case.project), COULD_NOT_RUN)
     for host in hosts:
-        host.start_loading(fix.id, row.project)  # the slow part, so both at once
+        host.start_loading(case.fix.id, case.project)  # the slow part, so both at once
     loaded = placement.share([host.wait_until_loaded() for host in hosts])
-    for kind, text in loaded:
-        if kind != VALUE:
-            is_absent = kind == ABSENT and states.may_lack(fix, row.project)
-            if is_absent or states.lacks_the_code(fix, row.project):
-                return row._replace(verdict=NOT_AFFECTED, note=text)
-            return row._replace(
-                verdict=NOT_CHECKED if kind == UNCHECKED else row.verdict, note=text
-            )
+    for result in loaded:
+        if result.kind != VALUE:
+            return row._replace(verdict=_verdict_if_not_loaded(case, result), note=result.content)
 
-    about = loaded[-1].content
-    row = row._replace(right=_show(about["right"]), backend=about["backend"] or placement.backend)
-    if about["ranks"] > placement.most_ranks:
-        return row._replace(note=f"it needs {about['ranks']} ranks; give torchrun more")
-    if placement.backend == "gloo":
-        deadline = min(deadline, about["deadline"] or deadline)
+    reproducer: Loaded = loaded[-1].content
+    row = row._replace(
+        right=_show(reproducer.right), backend=reproducer.backend or placement.backend
+    )
+    if reproducer.ranks > placement.most_ranks:
+        return row._replace(note=f"It needs {reproducer.ranks} ranks. Give torchrun more.")
+    if placement.backend == "gloo" and reproducer.deadline:
+        deadline = min(deadline, reproducer.deadline)
     for host in hosts:
-        host.start_running(about["ranks"], deadline)
+        host.start_running(reproducer.ranks, deadline)
     without, with_fix = (placement.share(host.wait_for_results(deadline)) for host in hosts)
-    row = row._replace(without_fix=_seen(without), with_fix=_seen(with_fix))
 
-    state = [result.content["status"] for result in loaded[1::2]]  # of each host with the plugin
-    amiss = [s for s in state if s["state"] in (states.DISABLED, states.FAILED)]
-    verdict = verdict_of(without, with_fix, about["right"])
-    notes = [about["note"]]
-    if amiss and verdict != NOT_AFFECTED:
-        notes.append("the fix is {state}: {reason}".format(**amiss[0]))
-    elif verdict == CURED:
-        is_off = fix.opt_in and fix.id in states.observing
-        notes += [fix.limit, is_off and f"it is opt-in, and off here: see {settings.ENABLE}"]
-    return row._replace(verdict=verdict, note="; ".join(filter(None, notes)))
+    verdict = verdict_of(without, with_fix, reproducer.right)
+    states_with_plugin = [result.content.state for result in loaded[1::2]]  # one for each node
+    notes = [reproducer.note, *_notes_on(case.fix, verdict, states_with_plugin)]
+    return row._replace(
+        verdict=verdict,
+        without_fix=_seen(without),
+        with_fix=_seen(with_fix),
+        note=" ".join(filter(None, notes)),
+    )
+
+
+def _verdict_if_not_loaded(case: Case, result: Result) -> str:
+    if (result.kind == ABSENT and _may_lack_the_feature(case)) or _lacks_the_code(case):
+        return NOT_AFFECTED
+    return NOT_CHECKED if result.kind == UNCHECKED else COULD_NOT_RUN
+
+
+def _notes_on(fix: Fix, verdict: str, found: list[State]) -> list[str]:
+    not_in_force = [state for state in found if state.name in (DISABLED, FAILED, NOT_NEEDED)]
+    if not_in_force and verdict not in (NOT_AFFECTED, CURED):
+        return [f"The fix is {not_in_force[0].name}. {not_in_force[0].reason}"]
+    notes = [fix.limit] if verdict == CURED and fix.limit else []
+    if verdict == CURED and registry.records[fix.id].mode is Mode.OPT_IN:
+        notes.append(f"It is opt-in, and off here. To turn it on, set {settings.ENABLE}={fix.id}.")
+    return notes
 
 
 def verdict_of(without: list[Result], with_fix: list[Result], right: Any) -> str:

@@ -9,13 +9,25 @@ import subprocess
 import sys
 from contextlib import suppress
 from multiprocessing import Pipe
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..engine import settings
+from ..engine.registry import State
 from .launch import ERROR, TIME_TO_MEET, Result
 from .placement import ON_GLOO, Placement
 
 IMPORT_DEADLINE = 600.0  # seconds; NeMo without bytecode on a network disk is slow
+
+
+class Loaded(NamedTuple):
+    """What a worker says about a reproducer that it has loaded."""
+
+    right: object
+    ranks: int
+    backend: str | None
+    deadline: float | None
+    note: str | None
+    state: State  # of the fix, in the worker
 
 
 class Host:

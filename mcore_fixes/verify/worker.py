@@ -14,9 +14,10 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-from ..engine import hooks, states
+from ..engine import registry, states
 from ..engine.log import describe
 from . import cuda_on_cpu
+from .host import Loaded
 from .launch import ABSENT, ERROR, UNCHECKED, VALUE, Result, launch
 from .placement import PATIENCE, Seat
 from .reproducers import Absent, Unchecked
@@ -43,7 +44,7 @@ def _load_and_sit(fix_id: str, project: str, backend: str, on_fake: bool, seat: 
 
 
 def reproducer(fix_id: str) -> Any:
-    fix = states.fixes[fix_id]
+    fix = registry.fixes()[fix_id]
     return importlib.import_module(f"{__package__}.reproducers.{fix.area}.{fix.module_name}")
 
 
@@ -59,14 +60,14 @@ def load(fix_id: str, project: str) -> Result:
     except Exception as error:
         traceback.print_exc()
         return Result(ERROR, f"importing {project} raised {describe(error)}")
-    about = {
-        "right": module.RIGHT,
-        "ranks": module.RANKS,
-        "backend": getattr(module, "BACKEND", None),
-        "deadline": getattr(module, "DEADLINE", None),
-        "note": getattr(module, "NOTE", None),
-        "status": hooks.status()[fix_id],
-    }
+    about = Loaded(
+        right=module.RIGHT,
+        ranks=module.RANKS,
+        backend=getattr(module, "BACKEND", None),
+        deadline=getattr(module, "DEADLINE", None),
+        note=getattr(module, "NOTE", None),
+        state=states.state_of(registry.records[fix_id]),
+    )
     return Result(VALUE, about)
 
 

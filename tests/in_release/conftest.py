@@ -15,7 +15,7 @@ os.environ.update(TORCH_GLOO_LAZY_INIT="1")
 import pytest
 
 from mcore_fixes import projects, verify
-from mcore_fixes.engine import hooks, states
+from mcore_fixes.engine import hooks, registry
 from mcore_fixes.verify import cuda_on_cpu, worker
 from mcore_fixes.verify.launch import launch
 from mcore_fixes.verify.placement import Placement
@@ -25,7 +25,7 @@ cuda_on_cpu.install()
 # Each fix whose reproducer can run here, with its project.
 CASES = [
     (fix, project)
-    for fix, project in verify.cases(list(states.fixes.values()), named=False)
+    for fix, project in verify.find_cases(list(registry.fixes().values()), named=False)
     if worker.load(fix.id, project).kind == "value"
 ]
 each_case = pytest.mark.parametrize("fix, project", CASES, ids=[fix.id for fix, _ in CASES])
@@ -41,14 +41,21 @@ class Log(list):
 
 
 def has_fault(fix_id):
-    return states.fixes[fix_id].affected["megatron-core"].include(projects.version("megatron-core"))
+    return (
+        registry.fixes()[fix_id]
+        .affected["megatron-core"]
+        .include(projects.version("megatron-core"))
+    )
+
+
+def needs_the_bug(fix_id):
+    return pytest.mark.skipif(not has_fault(fix_id), reason="this release does not have the bug")
 
 
 def import_plugin(**variables):
     """Do what a first `import mcore_fixes` would do now. Returns the list of its log lines."""
-    fixes, logged = list(states.fixes.values()), Log()
-    states.fixes.clear()
-    states.disabled.clear()
+    fixes, logged = list(registry.fixes().values()), Log()
+    registry.records.clear()
     os.environ.update({"MCORE_FIXES_DISABLE": "", "MCORE_FIXES_ENABLE": "all", **variables})
     handler = logging.Handler()
     handler.emit = logged.emit

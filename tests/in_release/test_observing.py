@@ -67,4 +67,4 @@ def test_same_bits_as_the_unfixed_run(fix, project, tmp_path):
         assert fix.observable or "cannot be observed" in states[0]["reason"]
         assert not is_wrong or any(state["hits"] for state in states) == fix.observable
     if is_wrong:
-        assert (f"{fix.id}: " in log and "would have" in log) == fix.observable
+        assert (f"{fix.id}: " in log and "only observes" in log) == fix.observable

@@ -6,7 +6,7 @@ from argparse import Namespace
 import pytest
 import torch
 
-from mcore_fixes.engine import layers, states
+from mcore_fixes.engine import layers, registry
 from mcore_fixes.fix import Releases
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
@@ -18,7 +18,7 @@ PLACES = [
     for fix, project in CASES
     for target in fix.targets_for(project)
     for place in target.places
-    if place.module in sys.modules and states.find(sys.modules[place.module], place)[2]
+    if place.module in sys.modules and layers.find_slot(sys.modules[place.module], place).function
 ]
 
 
@@ -48,8 +48,8 @@ def test_every_wrapper_passes_odd_arguments_through():
                 calls.append((args, kwargs))  # noqa: B023
                 return odd  # noqa: B023
 
-            _, _, value = states.find(sys.modules[place.module], place)
-            if not layers.is_ours(states.unbound(value)):
+            slot = layers.find_slot(sys.modules[place.module], place)
+            if not layers.is_our_wrapper(slot.function):
                 continue
             wrapper = target.wrap(recorder)
             calls.clear()  # of a probe
@@ -102,10 +102,10 @@ def test_release_without_expert_tensor_parallelism():
     """Up to 0.9, and in checkouts such as 0.10.0rc0 whose number makes us wrap their layers."""
 
     def work():
-        states.fixes["expert-grad-group"].affected["megatron-core"] = Releases("0.1")
+        registry.fixes()["expert-grad-group"].affected["megatron-core"] = Releases("0.1")
         logged = import_plugin()
         parallel_state.initialize_model_parallel()
-        assert layers.is_ours(tensor_parallel.ColumnParallelLinear.__init__)
+        assert layers.is_our_wrapper(tensor_parallel.ColumnParallelLinear.__init__)
         return expert_layer().weight.allreduce, logged
 
     assert on_ranks(work, 1) == [(True, [])]

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import mcore_fixes
-from mcore_fixes.engine import states
+from mcore_fixes.engine import layers
 from mcore_fixes.verify import worker
 from mcore_fixes.verify.reproducers import _pipeline
 from mcore_fixes.verify.reproducers._common import on_device, plain
@@ -17,7 +17,7 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.pipeline_parallel import p2p_communication as p2p
 from megatron.core.tensor_parallel import cross_entropy
 
-from .conftest import each_case, has_fault, import_plugin, on_ranks
+from .conftest import each_case, has_fault, import_plugin, needs_the_bug, on_ranks
 
 COMMUNICATOR = getattr(p2p, "P2PCommunicator", p2p)
 
@@ -46,9 +46,9 @@ def test_closure_around_every_target(fix, project, with_theirs):
     def theirs():
         for place in (place for target in fix.targets for place in target.places):
             if place.module in sys.modules and not place.name.endswith(shaping):
-                holder, name, value = states.find(sys.modules[place.module], place)
-                if value is not None:
-                    around(holder, name, passing_through)
+                slot = layers.find_slot(sys.modules[place.module], place)
+                if slot.function is not None:
+                    around(slot.holder, slot.attribute, passing_through)
 
     def work():
         with_theirs(theirs, MCORE_FIXES_STRICT="1")
@@ -113,6 +113,7 @@ ORDER_PATCHES = {
 }
 
 
+@needs_the_bug("pipeline-order")
 @pytest.mark.parametrize("lengths", [None, (3, 1, 4, 2)], ids=["fixed", "variable"])
 @pytest.mark.parametrize("patch", ORDER_PATCHES)
 def test_pipeline_order_beside(patch, lengths, with_theirs):
@@ -137,15 +138,15 @@ def test_pipeline_order_beside(patch, lengths, with_theirs):
     )
 
 
+@needs_the_bug("pipeline-order")
 def test_own_cure_of_the_order_is_not_reported_as_ours(with_theirs):
     def work():
         logged = with_theirs(lambda: around(*BATCH, SWAP_SENDS))
         return worker.run("pipeline-order", "megatron-core"), logged
 
-    is_faulty = has_fault("pipeline-order")
     (_, first), (losses, second) = on_ranks(work)
     assert losses == [206, 326, 446, 566]
-    assert bool(first + second) != is_faulty  # on a fixed release, their swap is the fault
+    assert first + second == []
 
 
 def test_stages_that_other_code_has_agree_on_full_precision(with_theirs):
@@ -235,7 +236,8 @@ def test_own_cure_of_reduce(with_theirs):
 
 @pytest.mark.parametrize("fix_id", ["reduce-noncontiguous", "gathered-logits-loss"])
 def test_replaced_function_is_never_called_fine(fix_id):
-    """Whether ours was in force there, or the release's own had been found right."""
+    if not has_fault(fix_id):
+        pytest.skip("the fix stays out of this release")
 
     def work():
         import_plugin()

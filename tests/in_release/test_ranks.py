@@ -11,11 +11,13 @@ import torch.distributed as dist
 
 import mcore_fixes
 from mcore_fixes import projects
+from mcore_fixes.engine import ranks, reports
+from mcore_fixes.verify import worker
 from mcore_fixes.verify.reproducers import _common
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import p2p_communication
 
-from .conftest import has_fault, import_plugin, on_ranks
+from .conftest import has_fault, import_plugin, needs_the_bug, on_ranks
 
 
 def error_of(function, *args):
@@ -77,15 +79,15 @@ def test_every_rank_raises_the_same_error():
         import_plugin(MCORE_FIXES_DISABLE="label-smoothing" * dist.get_rank())
         alone, _ = dist.new_subgroups(1)
         if dist.get_rank():
-            tensor_parallel.mappings._reduce = print
-            mcore_fixes.__version__ = "0.0.1"
+            tensor_parallel.layers.LinearWithFrozenWeight.backward = print
+            ranks.__version__ = "0.0.1"
         return error_of(mcore_fixes.check_ranks), error_of(mcore_fixes.check_ranks, alone)
 
     (first, in_subgroup), (second, _) = on_ranks(work)
     assert first == second
     assert "mcore-fixes: 0.0.1 on rank 1" in first
     assert "disabled fixes: label-smoothing on rank 1" in first
-    assert "reduce-noncontiguous: failed on rank 1" in first
+    assert "frozen-weight-bias: failed on rank 1" in first
     assert in_subgroup is None
 
 
@@ -109,11 +111,11 @@ def test_rank_whose_source_is_patched(tmp_path):
 def test_failure_that_all_ranks_share(strict):
     def work():
         logged = import_plugin(MCORE_FIXES_STRICT=strict)
-        tensor_parallel.mappings._reduce = print
+        tensor_parallel.layers.LinearWithFrozenWeight.backward = print
         return error_of(mcore_fixes.check_ranks), logged
 
     for error, logged in on_ranks(work):
-        assert "reduce-noncontiguous is not in force" in (error if strict else logged[0])
+        assert "frozen-weight-bias is not in force" in (error if strict else logged[0])
         assert bool(error) == bool(strict)
 
 
@@ -124,3 +126,37 @@ def test_check_ranks_on_the_fake_backend():
         return error_of(mcore_fixes.check_ranks)
 
     assert on_ranks(work, 1, backend=None) == [None]
+
+
+@pytest.mark.parametrize("is_checked", ["", "1"])
+def test_start_of_a_job(is_checked, capfd):
+    def work():
+        odd_one = "label-smoothing" * dist.get_rank()
+        import_plugin(MCORE_FIXES_CHECK_RANKS=is_checked, MCORE_FIXES_DISABLE=odd_one)
+        error = error_of(parallel_state.initialize_model_parallel)
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel()
+        return error, [each["state"] for each in mcore_fixes.status().values()].count("applied")
+
+    (error, in_force), (other_error, _) = on_ranks(work)
+    assert error == other_error and bool(error) == bool(is_checked)
+    assert not error or "label-smoothing on rank 1" in error
+    [line] = [line for line in capfd.readouterr().err.splitlines() if "in force" in line]
+    assert line.startswith(f"mcore-fixes {mcore_fixes.__version__} on megatron-core 0.")
+    assert f": {in_force} fixes in force" in line
+
+
+@needs_the_bug("mla-tp-gradients")
+@pytest.mark.parametrize("ask", [mcore_fixes.status, reports.write])
+def test_asking_on_one_rank_does_not_split_the_ranks(ask, tmp_path):
+    def work():
+        import_plugin(MCORE_FIXES_REPORT=str(tmp_path))
+        first = worker.run("mla-tp-gradients", "megatron-core")
+        finalize = sys.modules["megatron.core.distributed.finalize_model_grads"]
+        finalize._allreduce_non_tensor_model_parallel_grads = print
+        if dist.get_rank() == 0:
+            ask()
+        parallel_state.destroy_model_parallel()
+        return first, worker.run("mla-tp-gradients", "megatron-core")
+
+    assert on_ranks(work) == [(None, None), (1, 1)]

@@ -14,6 +14,7 @@ def test_right_run_keeps_every_bit_and_gains_no_operation(version):
     done = setup.run(*job, MCORE_FIXES_ENABLE="all")
     without = last_json(setup.run(*job, MCORE_FIXES_DISABLE="all"))
     assert "mcore-fixes:" not in done.stderr
+    assert done.stderr.count("fixes in force") == 2, "one line for each job, from its first rank"
     for (kind, plain), (_, fixed) in zip(without, last_json(done)):
         assert kind == "value", plain
         assert plain["applied"] == [] and "pipeline-dtype" in fixed["applied"]

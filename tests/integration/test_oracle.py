@@ -2,7 +2,7 @@
 
 import pytest
 
-from mcore_fixes.engine import states
+from mcore_fixes.engine import registry
 from tools import sweep
 from tools.environments import setup_of
 
@@ -41,7 +41,9 @@ def test_every_step_agrees(version):
     for name, verdict in found.items():
         assert sweep.false_triggers(name, verdict["hits"], version) == [], name
         if version == "0.16.1":
-            assert set(verdict["hits"]) == {i for i in AGREEING[name] if states.fixes[i].observable}
+            assert set(verdict["hits"]) == {
+                i for i in AGREEING[name] if registry.fixes()[i].observable
+            }
 
 
 def test_a_false_trigger_is_found():

@@ -13,7 +13,7 @@ import pytest
 
 from mcore_fixes.bundle import export, patching, stack
 from mcore_fixes.cli import main
-from mcore_fixes.engine import states
+from mcore_fixes.engine import registry
 from tools import check_patches
 from tools.environments import setup_of
 
@@ -71,7 +71,7 @@ def test_skip_also_gets_past_a_conflict(tree, patch, patchable):
 
 
 def test_opt_in_patch_is_taken_only_when_named(patch, monkeypatch):
-    monkeypatch.setattr(states.fixes["label-smoothing"], "opt_in", True)
+    monkeypatch.setattr(registry.fixes()["label-smoothing"], "opt_in", True)
     assert "opt-in: name it" in patch("apply")
     assert "label-smoothing" in in_state(patch, "not applied")
     patch("apply", "label-smoothing")
@@ -350,7 +350,7 @@ def test_export_overwrites_nothing(tmp_path, capsys):
 
 def test_exported_tests_are_formatted_as_megatron_lm_formats():
     tests = [
-        export.test_of(fix) for fix in states.fixes.values() if "megatron-core" in fix.affected
+        export.test_of(fix) for fix in registry.fixes().values() if "megatron-core" in fix.affected
     ]
     assert subprocess.run([sys.executable, "-m", "black", "--check", *tests]).returncode == 0
 

@@ -2,14 +2,14 @@
 
 import pytest
 
-from mcore_fixes.engine import states
+from mcore_fixes.engine import registry
 from mcore_fixes.releases import TESTED
 from tools import check_patches, matrix, selection
 from tools.environments import BASES, Setup, is_affected, setup_for, setup_of
 
 BEYOND = pytest.mark.beyond_ci
 FOR_CI = selection.for_ci()
-EVERY = list(selection.batches(TESTED, states.fixes.values()))
+EVERY = list(selection.batches(TESTED, registry.fixes().values()))
 
 
 def cases(in_ci, others):
@@ -45,7 +45,7 @@ def test_each_test_fails_without_its_fix_and_passes_with_it(batch, request):
 @BEYOND
 def test_no_bit_changes_where_upstream_has_fixed_it():
     newest = [each for each in TESTED if each.project == "megatron-core"][-1]
-    fixes = [f for f in states.fixes.values() if newest.project in f.affected]
+    fixes = [f for f in registry.fixes().values() if newest.project in f.affected]
     fixed = [fix for fix in fixes if not is_affected(fix, newest)]
     assert list(check_patches.harm_problems(setup_for(newest), fixed)) == []
 

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from mcore_fixes.cli import main
+from mcore_fixes.engine import registry
 from tools.environments import setup_of
 
-from .conftest import LOOPBACK
+from .conftest import LOOPBACK, last_json
 
 MAPPINGS = "megatron/core/tensor_parallel/mappings.py"
 
@@ -39,13 +40,39 @@ def test_release_that_does_not_import(affected, tree):
 
 
 def test_opt_in_fix_is_proved_and_called_off(affected):
-    code = (
-        "import sys; from mcore_fixes.engine import states; from mcore_fixes.cli import main\n"
-        "states.fixes['label-smoothing'].opt_in = True; states.observing['label-smoothing'] = ''\n"
-        "sys.exit(main(['verify', 'label-smoothing']))"
-    )
-    done = affected.run("-c", code)
+    done = affected.run("-m", "mcore_fixes", "verify", "global-aux-loss")
     assert done.returncode == 0 and "1 cured" in done.stdout and "opt-in, and off" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "variables, complaint",
+    [
+        ({}, ""),
+        ({"MCORE_FIXES_OBSERVE": "all"}, "resume-lr is required, but it is disabled"),
+        # 0.16 does not have the first one's bug, so that one may be off.
+        ({"MCORE_FIXES_DISABLE": "fsdp-first-step,resume-rl"}, "there is no fix 'resume-rl'"),
+    ],
+    ids=["in force", "observing", "mistyped"],
+)
+def test_require_all(affected, variables, complaint):
+    done = affected.run("-m", "mcore_fixes", "status", "--require", "all", **variables)
+    assert done.returncode == bool(complaint) and complaint in done.stderr
+    assert "fsdp-first-step" not in done.stderr and "global-aux-loss" not in done.stderr
+
+
+def test_published_release_gets_no_fix_for_a_bug_that_it_lacks():
+    code = """
+import json, mcore_fixes, megatron.core, torch
+from megatron.core.tensor_parallel.mappings import _reduce
+wrapped = [hasattr(f, "_mcore_fixes") for f in (_reduce, torch.distributed.batch_isend_irecv)]
+print(json.dumps([wrapped, mcore_fixes.status()]))
+"""
+    wrapped, found = last_json(setup_of("megatron-core", "0.21.0").run("-c", code))
+    assert wrapped == [False, False]
+    for fix in registry.fixes().values():
+        if "megatron-core" in fix.affected:
+            is_fixed = fix.affected["megatron-core"].fixed_in is not None
+            assert (found[fix.id]["state"] == "not needed") == is_fixed, fix.id
 
 
 def test_status_and_verify_on_a_patched_tree(affected, tree, patchable):
@@ -63,8 +90,8 @@ def test_status_and_verify_on_a_patched_tree(affected, tree, patchable):
 def test_disabling_does_not_turn_a_patch_off(affected, tree):
     assert main(["patch", "apply", "expert-grad-group", "--target", str(tree)]) == 0
     done = affected.run("-m", "mcore_fixes", "status", ahead=[tree], MCORE_FIXES_DISABLE="all")
-    [line] = [line for line in done.stdout.splitlines() if "patch revert" in line]
-    assert line.startswith("expert-grad-group") and "disabled" in line
+    text = " ".join(done.stdout.split())
+    assert text.count("patch revert") == text.count("patch revert expert-grad-group") == 1
 
 
 def test_pre_release_without_megatron_fsdp():

@@ -14,7 +14,7 @@ import pytest
 
 from mcore_fixes.audit import judging, settings
 from mcore_fixes.cli import main
-from mcore_fixes.engine import states
+from mcore_fixes.engine import registry
 
 FLAGS = """--tensor-model-parallel-size 2 --sequence-parallel --num-experts=8 --bf16
 --expert-model-parallel-size 4 --moe-router-enable-expert-bias --disable-bias-linear
@@ -112,7 +112,7 @@ def test_flags_and_what_an_upgrade_gains(audit):
     assert exposed(audit("--", *FLAGS.split(), release="0.18.2")) == EXPOSED[:1]
     assert exposed(audit("--", *FLAGS.split(), release="0.21")) == []
     results = audit("--", *FLAGS.split())[1]
-    assert results.keys() == states.fixes.keys()
+    assert results.keys() == registry.fixes().keys()
     assert "perform_initialization=False" in results["uninitialized-grad-norm"]["because"]
 
 
@@ -292,10 +292,10 @@ def test_table_for_the_installed_release(sandbox):
     done = sandbox.python(*command)
     assert done.returncode == 1
     assert done.stdout.startswith("megatron-core 0.18.2\nexposed: expert-bias-counts\n  because ")
-    assert "fixed in megatron-core 0.20" in done.stdout and "not at stake" in done.stdout
+    assert "fixed in megatron-core 0.20" in done.stdout and "still load" in done.stdout
 
 
-@pytest.mark.parametrize("fix", states.fixes.values(), ids=lambda fix: fix.id)
+@pytest.mark.parametrize("fix", registry.fixes().values(), ids=lambda fix: fix.id)
 def test_no_settings_rule_out_no_affected_release(fix):
     versions = {judging.CORE: "0.16", judging.TE: None}
     versions.update({project: releases.first for project, releases in fix.affected.items()})

@@ -72,7 +72,7 @@ def test_waiting_has_no_say(job):
     "odd, named",
     [
         (REPLACES, "add-one: failed on rank 1, against fine on 2 others"),
-        ("plugin.hooks.states.observing['static'] = ''", "only observe: "),
+        ("plugin.registry.records['static'].mode = plugin.registry.Mode.OBSERVE", "only observe: "),
         ("import toy; toy.__spec__.origin = 'fork/toy/__init__.py'", "source of toy.maths"),
     ],
 )

@@ -1,6 +1,5 @@
 """The docs, the patches' headers and the files of each fix, against its declaration."""
 
-import ast
 import email
 import re
 
@@ -8,13 +7,12 @@ import pytest
 
 from mcore_fixes import bundle
 from mcore_fixes.bundle import export
-from mcore_fixes.engine import states
-from mcore_fixes.fix import Fix
+from mcore_fixes.engine import registry
 from mcore_fixes.releases import TESTED
 from tools import docs, environments, results, selection
 
 ROOT = environments.ROOT
-each_fix = pytest.mark.parametrize("fix", states.fixes.values(), ids=lambda fix: fix.id)
+each_fix = pytest.mark.parametrize("fix", registry.fixes().values(), ids=lambda fix: fix.id)
 
 
 def test_generated_parts_are_up_to_date():
@@ -25,17 +23,20 @@ def test_generated_parts_are_up_to_date():
 @each_fix
 def test_fix_has_all_its_parts(fix):
     for folder in ("fixes", "verify/reproducers"):
-        assert (ROOT / "mcore_fixes" / folder / fix.area / f"{fix.module_name}.py").is_file()
+        path = ROOT / "mcore_fixes" / folder / fix.area / fix.module_name
+        assert path.with_suffix(".py").is_file() or (path / "__init__.py").is_file()
     assert "mcore_fixes" not in export.test_of(fix).read_text()
     entry = (ROOT / "docs" / docs.page_of(fix.area)).read_text().partition(docs.facts(fix))[2]
-    assert entry.partition("\n## ")[0].strip(), "write its paragraph in the catalogue"
+    assert entry.partition("\n## ")[0].replace(docs.END, "").strip(), (
+        "write its paragraph in the catalogue"
+    )
 
 
 @each_fix
-def test_trigger_is_a_condition_of_its_own(fix):
-    assert fix.trigger != Fix.trigger
-    calls = [node for node in ast.walk(ast.parse(fix.trigger)) if isinstance(node, ast.Call)]
-    assert {call.func.id for call in calls} <= {"release", "transformer_engine", "depends"}
+def test_declaration_is_in_whole_sentences(fix):
+    assert fix.triggers and set(fix.needs) <= registry.fixes().keys()
+    for text in filter(None, [fix.example, fix.checkpoints, fix.limit]):
+        assert text[0].isupper() and text.endswith(".")
 
 
 @each_fix
@@ -47,14 +48,14 @@ def test_patches_cover_the_affected_releases(fix):
 
 def test_ci_runs_every_fix_on_three_torches():
     batches = selection.for_ci()
-    assert sorted(fix.id for batch in batches for fix in batch.fixes) == sorted(states.fixes)
+    assert sorted(fix.id for batch in batches for fix in batch.fixes) == sorted(registry.fixes())
     assert len({batch.setup.base for batch in batches}) <= 3
 
 
 @each_fix
 def test_patch_headers(fix):
     for patch in (p for name in fix.affected for p in bundle.series(name) if p.fix_id == fix.id):
-        assert patch.header("Bug") == (fix.bug or "none reported")
+        assert patch.header("Bug") == (fix.report or "none reported")
         assert patch.header("Upstream-Status") == fix.upstream
         assert patch.header("Backport-Of") == fix.upstream_commit
         assert email.message_from_string(patch.text)["From"].startswith("mcore-fixes <")
@@ -62,7 +63,7 @@ def test_patch_headers(fix):
         # check_ranks compares the modules that hold targets, so it has to find each patch there.
         modules = {name[: -len(".py")].replace("/", ".") for name in patch.files}
         assert modules & {
-            p.module for f in states.fixes.values() for t in f.targets for p in t.places
+            p.module for f in registry.fixes().values() for t in f.targets for p in t.places
         }
 
 

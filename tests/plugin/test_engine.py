@@ -17,24 +17,25 @@ MATHS = """
 """
 # Three fixes for the toy project, installed on import as the real ones are.
 PLUGIN = """
-    from mcore_fixes.engine import hooks
+    from mcore_fixes.engine import hooks, registry
     from mcore_fixes import projects, releases, status
-    from mcore_fixes.fix import Fix, Releases, Target
-    from mcore_fixes.engine.gate import acts
+    from mcore_fixes.fix import Damage, Fix, Releases, Target
+    from mcore_fixes.engine.gate import should_fix
 
     projects.PROJECTS["toy"] = projects.Project("toy")
     releases.TESTED += [releases.Release("toy", version) for version in ("1.0.0", "1.5.0")]
 
     def add_one(original):
         def wrapper(*args, **kwargs):
-            return original(*args, **kwargs) + acts("add-one", "one short; added one")
+            return original(*args, **kwargs) + should_fix("add-one", "It is one short.")
         return wrapper
 
     def flip(original):
         return lambda x: -original(x)
 
     def fix(id, target):
-        return Fix(id, "", "", [target], {"toy": Releases("1.0", "1.3")}, None, "pending")
+        affected = {"toy": Releases("1.0", fixed_in="1.4")}
+        return Fix(id, Damage.HANG, "", "", "", affected, [], targets=[target])
 
     def state(id="add-one"):
         return status()[id]["state"]
@@ -49,10 +50,10 @@ PLUGIN = """
     ])
 """
 BREAKAGES = {
-    "renamed": ("def double", "def twice", "there is no toy.maths.double"),
+    "renamed": ("def double", "def twice", "There is no toy.maths.double"),
     "positional": ("double(x,", "double(scale, x,", "unknown signature (scale, x, loud)"),
     "keyword": ("loud=", "quiet=", "unknown signature (x, quiet)"),
-    "no function": ("def negate", "double = 3\n    def negate", "could not wrap"),
+    "no function": ("def negate", "double = 3\n    def negate", "Wrapping toy.maths.double raised"),
 }
 
 
@@ -133,7 +134,7 @@ def test_replacement_is_a_plain_function_like_the_original(toy):
 def test_logs_one_line_when_it_first_acts(toy):
     assert toy.run("import plugin, toy.maths") == ""
     log = toy.run("import plugin, toy.maths; toy.maths.double(1); toy.maths.double(2)")
-    assert log == "mcore-fixes: add-one: one short; added one\n"
+    assert log == "mcore-fixes: add-one: It is one short.\n"
 
 
 @pytest.mark.parametrize(
@@ -192,11 +193,13 @@ def test_module_that_another_finder_loaded_is_made_up_for(toy):
         import importlib.machinery, sys, plugin
         sys.meta_path.insert(0, importlib.machinery.PathFinder)  # as typeguard and pytest do
         import toy.user
-        assert toy.user.double(2) == 3
+        assert plugin.state() == "failed" and "past the import hooks" in plugin.reason()
+        assert toy.user.double(2) == 3, "asking for the state should change nothing"
+        plugin.hooks.catch_up()  # as the next hook does, and Megatron's start
         assert plugin.state() == "applied" and "past the import hooks" in plugin.reason()
         assert toy.user.double(2) == 4
     """)
-    assert "add-one: its module was loaded past the import hooks" in log
+    assert "add-one: Its module was loaded past the import hooks" in log
 
 
 def test_wrapt_without_its_private_names(toy):
@@ -237,7 +240,7 @@ def test_failure_warns_and_spares_the_other_fixes(toy, breakage, imports):
 def test_module_that_has_moved_is_a_failure(toy):
     (toy.folder / "toy/maths.py").unlink()
     log = toy.run("import plugin, toy; assert plugin.state() == 'failed'")
-    assert "there is no module toy.maths" in log
+    assert "There is no module toy.maths" in log
 
 
 def test_strict_error_gets_past_except_importerror_every_time(toy):
@@ -267,11 +270,60 @@ def test_nothing_to_wrap_in_an_unaffected_release(toy):
 
 
 @pytest.mark.parametrize(
-    "version, included", [("1.2.0", False), ("1.2.1", True), ("1.3.9", True), ("1.4.1", False)]
+    "version, included",
+    [("1.1.9", False), ("1.2.0rc0", True), ("1.3.1", False), ("1.4.9", True), ("1.5.0", False)],
 )
-def test_range_can_name_a_patch_release(version, included):
-    assert Releases("1.2.1", "1.4.0").include(version) == included
-    assert Releases("1.2.1").start_after(version) == (version == "1.2.0")
+def test_range(version, included):
+    releases = Releases("1.2", fixed_in="1.5", but=("1.3",))
+    assert releases.include(version) == included
+    assert str(releases) == "1.2 to 1.4, except 1.3"
+
+
+@pytest.mark.parametrize(
+    "version, metadata, origin, is_wrapped",
+    [
+        ("1.4.0", "1.4.0", None, False),
+        ("1.4.0", None, None, True),  # a checkout
+        ("1.4.0", "1.4.0+ab12cd3", None, True),
+        ("1.4.0", "1.4.0", '{"url": "file:///src", "dir_info": {}}', True),
+        ("1.4.0", "1.3.0", None, True),  # metadata of another install
+        ("1.4.1", None, None, False),
+        ("1.5.0", None, None, False),
+    ],
+)
+def test_only_a_source_build_of_the_fixing_release_is_wrapped(
+    toy, version, metadata, origin, is_wrapped
+):
+    toy.package("toy", version)
+    if metadata:
+        toy.write("toy-1.dist-info/METADATA", f"Name: toy\nVersion: {metadata}\n")
+    if origin:
+        toy.write("toy-1.dist-info/direct_url.json", origin)
+    log = toy.run(f"""
+        import plugin, toy.maths
+        assert hasattr(toy.maths.double, "__wrapped__") == {is_wrapped}
+        assert plugin.state() == {"applied" if is_wrapped else "not needed"!r}
+        assert ("source build" in plugin.reason()) == {is_wrapped}
+    """)
+    assert log == ""
+
+
+def test_status_needs_no_import(toy):
+    """As when the folder that the plugin was loaded from has gone."""
+    toy.run("""
+        import builtins, plugin, toy.maths
+        before = plugin.status()["add-one"]
+
+        def refuse(name, *args, **kwargs):
+            raise ImportError(name)
+
+        builtins.__import__ = refuse
+        plugin.projects.is_untested.cache_clear()
+        assert plugin.status()["add-one"] == before
+        plugin.projects.parse.cache_clear(), plugin.projects.minor.cache_clear()
+        plugin.projects.is_untested.cache_clear()
+        assert "ImportError" in plugin.reason()
+    """)
 
 
 def test_version_file_is_read_once(toy):
@@ -290,7 +342,7 @@ def test_older_release_is_left_alone(toy):
     toy.run("""
         import plugin, toy.maths
         assert toy.maths.double(2) == 3 and plugin.state() == "not needed"
-        assert "the fault may be there" in plugin.reason()
+        assert "The bug may be there" in plugin.reason()
     """)
 
 
@@ -310,13 +362,13 @@ def test_release_without_source_files(toy):
         source.unlink()
     toy.run("import plugin, toy.maths; assert toy.maths.double(2) == 4")
     (toy.folder / "toy/maths.pyc").unlink()
-    toy.run("import plugin, toy; assert 'the fault may be there' in plugin.reason()")
+    toy.run("import plugin, toy; assert 'The bug may be there' in plugin.reason()")
 
 
 def test_version_file_in_latin_1(toy):
     info = toy.folder / "toy/package_info.py"
     info.write_bytes(b"# coding: latin-1\n# Andr\xe9\n" + info.read_bytes())
-    toy.run("import plugin, toy.maths; assert plugin.reason() == 'wraps double'")
+    toy.run("import plugin, toy.maths; assert plugin.reason() == 'It wraps double.'")
 
 
 def test_error_of_our_own_stays_in_the_hook_unless_strict(toy):
@@ -331,12 +383,13 @@ def test_harmless_line_does_not_silence_a_later_one(toy):
     log = toy.run("""
         import plugin, toy.maths
         for message in ("harmless", "grave", "harmless"):
-            plugin.acts("add-one", message)
+            plugin.should_fix("add-one", message)
     """)
     assert log.count("harmless") == log.count("grave") == 1
 
 
-def test_newer_release_is_wrapped_and_called_untested(toy):
+def test_newer_release_is_wrapped_and_called_untested_while_upstream_has_no_fix(toy):
+    toy.write("plugin.py", PLUGIN.replace(', fixed_in="1.4"', ""))
     toy.package("toy", "2.0.0")
     toy.run("""
         import plugin, toy.maths

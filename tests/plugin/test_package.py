@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import wrapt
 
-from mcore_fixes.engine import states
-from mcore_fixes.engine.ranks import differences
+from mcore_fixes.engine import registry
+from mcore_fixes.engine.ranks import list_differences
 
 
 def test_import_loads_no_framework_and_none_of_the_tools(sandbox):
@@ -52,7 +52,7 @@ def test_unknown_id_on_the_command_line(sandbox, command):
 
 
 def status_of(sandbox, fix_id):
-    others = ",".join(states.fixes.keys() - {fix_id})
+    others = ",".join(registry.fixes().keys() - {fix_id})
     done = sandbox.python("-m", "mcore_fixes", "status", "--json", MCORE_FIXES_DISABLE=others)
     report = json.loads(done.stdout)
     return done.returncode, report, report["fixes"][fix_id]
@@ -81,13 +81,13 @@ def test_status_calls_a_newer_release_untested(sandbox):
     code, report, found = status_of(sandbox, "pipeline-dtype")
     assert (code, found["state"]) == (1, "failed")
     assert "megatron-core" in report["untested"]
-    assert "0.30.0 (untested" in sandbox.python("-m", "mcore_fixes", "status").stdout
+    assert "megatron-core is untested" in sandbox.python("-m", "mcore_fixes", "status").stdout
 
 
 def test_status_of_a_project_that_is_not_installed(sandbox):
     code, _, found = status_of(sandbox, "nemo-stage-dtype")
     assert code == 0
-    assert found == {"state": "not needed", "reason": "nemo-toolkit is not installed", "hits": 0}
+    assert found == {"state": "not needed", "reason": "nemo-toolkit is not installed.", "hits": 0}
 
 
 def test_verify_says_what_to_install(sandbox):
@@ -101,7 +101,7 @@ def test_odd_ranks_among_ten_thousand_fit_a_few_lines():
     facts = {rank: {"torch": "2.8.0", "disabled fixes": "none"} for rank in range(10_000)}
 
     def found():
-        return differences((each, [rank]) for rank, each in facts.items())
+        return list_differences((each, [rank]) for rank, each in facts.items())
 
     assert found() == []
     for rank in [*range(8, 16), 4711]:

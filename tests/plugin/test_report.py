@@ -93,11 +93,13 @@ def test_ten_thousand_files_of_format_1(tmp_path, capsys):
     start = time.process_time()
     assert main(["report", str(tmp_path)]) == 1
     assert time.process_time() - start < 5
-    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()] == [
+    lines = capsys.readouterr().out.splitlines()
+    assert [" ".join(line.split()) for line in lines if not line.startswith(" ")] == [
         "ranks 0-9999: mcore-fixes 0.2.0, megatron-core 0.16.1",
         "global-aux-loss observed 20,000 times on ranks 0-9999",
         "resume-lr acted 8 times on ranks 0-7",
         "pipeline-order failed on rank 77: replaced",
+        "The files do not give the job's size, so higher ranks may be missing.",
     ]
 
 
@@ -109,3 +111,55 @@ def test_unreadable_file_is_named_and_the_rest_is_merged(tmp_path, capsys, text)
     (tmp_path / "mcore-fixes-1.json").write_text(FORMAT_1 % (0, 1, "applied"))
     code, report = merged(tmp_path, capsys)
     assert (code, report["unreadable"], report["ranks"]) == (1, ["mcore-fixes-bad.json"], [0])
+
+
+def printed(folder, capsys):
+    main(["report", str(folder)])
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_ranks_without_a_file_are_listed(sandbox, capsys):
+    for rank in "02":
+        sandbox.run("import plugin, toy.maths", MCORE_FIXES_REPORT="out", RANK=rank, WORLD_SIZE="5")
+    assert merged(sandbox.folder / "out", capsys)[1]["missing"] == [1, 3, 4]
+    text = printed(sandbox.folder / "out", capsys)
+    assert "no file from ranks 1, 3-4" in text and "no fix fired" not in text
+
+
+def test_gaps_between_files_of_0_2_and_its_fixes_that_could_not_count(tmp_path, capsys):
+    for rank in (0, 2):
+        text = FORMAT_1.replace("resume-lr", "empty-microbatch") % (rank, 0, "applied")
+        (tmp_path / f"mcore-fixes-{rank}.json").write_text(text)
+    assert merged(tmp_path, capsys)[1]["missing"] == [1]
+    assert "empty-microbatch active, cannot count on ranks 0, 2" in printed(tmp_path, capsys)
+
+
+@pytest.mark.parametrize(
+    "call, variables, said",
+    [
+        ("pass", {}, "no fix fired"),
+        ("should_fix_uncounted('add-one')", {}, "add-one active, cannot count on rank 0"),
+        ("should_fix_uncounted('add-one')", {"MCORE_FIXES_OBSERVE": "all"}, "off, cannot observe"),
+        ("warn_left_alone('add-one', 'It is odd.')", {}, "alone on rank 0: It is odd."),
+        ("pass", {"MCORE_FIXES_DISABLE": "add-one"}, "Off, and so saw nothing: add-one"),
+    ],
+)
+def test_no_fix_fired_is_said_only_if_that_is_known(sandbox, capsys, call, variables, said):
+    code = f"import plugin, toy.maths; from mcore_fixes.engine.gate import *; {call}"
+    sandbox.run(code, MCORE_FIXES_REPORT="out", RANK="0", WORLD_SIZE="1", **variables)
+    text = printed(sandbox.folder / "out", capsys)
+    assert said in text and ("no fix fired" in text) == (said == "no fix fired")
+
+
+def test_what_a_person_needs_to_decide(sandbox, capsys):
+    code = """if True:
+        import os; from mcore_fixes.engine import gate
+        for factor in (2, 2, 8):
+            gate.should_fix("aux-loss-scale", f"The factor is {factor}.")
+        os.kill(os.getpid(), 9)
+    """
+    sandbox.python("-c", code, MCORE_FIXES_REPORT="out", RANK="0", WORLD_SIZE="1")
+    text = printed(sandbox.folder / "out", capsys)
+    assert "it said The factor is 2. it said The factor is 8." in text
+    assert "checkpoints Existing checkpoints still load, but their routers" in text
+    assert "still running on rank 0, or was killed" in text

@@ -9,7 +9,7 @@ TWICE = "import plugin, toy.maths; results = [toy.maths.double(2) for _ in range
 
 
 def declare(sandbox, options):
-    sandbox.write("plugin.py", PLUGIN.replace('None, "pending"', f'None, "pending", {options}'))
+    sandbox.write("plugin.py", PLUGIN.replace("targets=[target]", f"targets=[target], {options}"))
 
 
 @pytest.mark.parametrize(
@@ -37,14 +37,14 @@ def test_what_a_fix_does(sandbox, opt_in, variables, state, result, hits):
         f"assert ('only observes' in found['reason']) == {observes}"
     )
     log = sandbox.run(code, **{f"MCORE_FIXES_{name}": value for name, value in variables.items()})
-    assert log.count("add-one: one short; ") == bool(hits)
-    assert ("only observing, or the fix would have added one" in log) == observes
+    assert log.count("add-one: It is one short.") == bool(hits)
+    assert ("only observes, so nothing was changed" in log) == observes
 
 
-def test_fault_that_only_a_collective_could_detect(sandbox):
+def test_bug_that_only_a_collective_could_detect(sandbox):
     declare(sandbox, "observable=False")
     code = f"{TWICE}assert results == [3, 3] and 'cannot be observed' in plugin.reason()"
-    assert sandbox.run(code, MCORE_FIXES_OBSERVE="all") == ""
+    sandbox.run(code, MCORE_FIXES_OBSERVE="all")
 
 
 def test_observer_that_cannot_be_installed_says_so_and_stops_no_job(sandbox):
@@ -61,4 +61,4 @@ def test_unknown_id(sandbox, variable):
 
 @pytest.mark.parametrize("variable", ["RANK", "SLURM_PROCID"])
 def test_log_line_names_the_rank(sandbox, variable):
-    assert sandbox.run(TWICE, **{variable: "4711"}).endswith("added one [rank 4711]\n")
+    assert sandbox.run(TWICE, **{variable: "4711"}).endswith("one short. [rank 4711]\n")

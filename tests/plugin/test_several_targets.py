@@ -5,23 +5,26 @@ import pytest
 PLUGIN = """
     from mcore_fixes.engine import hooks
     from mcore_fixes import projects, releases, status
-    from mcore_fixes.fix import CannotWrap, Fix, NotNeeded, Releases, Target
-    from mcore_fixes.engine.gate import acts, inspection
+    from mcore_fixes.fix import CannotWrap, Damage, Fix, NotNeeded, Releases, Target
+    from mcore_fixes.engine.gate import never_raises, should_fix
 
     for name in ("toy", "twin"):
         projects.PROJECTS[name] = projects.Project(name)
         releases.TESTED.append(releases.Release(name, "1.2.0"))
 
-    @inspection("both")
+    @never_raises("both")
     def is_wrong(value):
         return value + 0 == 0
+
+    def cures():
+        return should_fix("both", "cured")
 
     def wrap(original):
         if original.__doc__ == "right":
             raise NotNeeded("is right")
         if original.__doc__ == "strange":
             raise CannotWrap("it is strange")
-        return lambda x: original(x) + 1 if is_wrong(x) and acts("both", "cured") else original(x)
+        return lambda x: original(x) + 1 if is_wrong(x) and cures() else original(x)
 
     def wrap_input(original):
         return lambda x: original(x + 1)
@@ -39,8 +42,8 @@ PLUGIN = """
         Target(wrap, "twin.first:f(x)"),
         Target(wrap_input, "toy.first:g(x)", innermost=True, optional=True),
     ]
-    affected = {"toy": Releases("1.0", "1.3"), "twin": Releases("1.0")}
-    hooks.install([Fix("both", "", "", targets, affected, None, "pending")])
+    affected = {"toy": Releases("1.0", fixed_in="1.4"), "twin": Releases("1.0")}
+    hooks.install([Fix("both", Damage.HANG, "", "", "", affected, [], targets)])
 """
 FAULTY = "def f(x): return x"
 RIGHT, STRANGE = (f"def f(x):\n    '{doc}'\n    return x" for doc in ("right", "strange"))
@@ -98,13 +101,45 @@ def test_second_place_that_fails_is_not_hidden_by_the_first(toys):
     toys.run("import plugin, toy.first, toy.second, toy.moved; assert plugin.state() == 'failed'")
 
 
-def test_fix_acts_again_once_its_target_is_back(toys):
+def test_fix_that_was_stopped_stays_stopped_and_says_so(toys):
     toys.run("""
         import plugin, toy.first, toy.second
         ours, toy.second.f = toy.second.f, abs
         assert toy.first.f(0) == 0
         toy.second.f = ours
-        assert plugin.state() == "applied" and toy.first.f(0) == 1
+        assert plugin.state() == "failed" and toy.first.f(0) == 0
+    """)
+
+
+@pytest.mark.parametrize("asking", ["plugin.status()", "reports.write()"])
+def test_asking_for_the_state_stops_no_fix(toys, asking):
+    code = f"""
+        import plugin, toy.first, toy.second
+        from mcore_fixes.engine import reports
+        ours, toy.second.f = toy.second.f, abs
+        {asking}
+        toy.second.f = ours
+        assert toy.first.f(0) == 1
+        toy.second.f = abs
+        {asking}
+        assert toy.first.f(0) == 1
+        assert plugin.state() == "failed" and "go on acting" in plugin.reason()
+    """
+    toys.run(code, MCORE_FIXES_REPORT="reports")
+
+
+def test_function_of_another_project_is_wrapped_only_for_a_release_with_the_bug(toys):
+    toys.write("plugin.py", PLUGIN.replace(', "twin": Releases("1.0")', ""))
+    toys.package("toy", "1.5.0")
+    toys.package("checkout/toy", "1.2.0")
+    for name in ("first", "second"):
+        toys.write(f"checkout/toy/{name}.py", FAULTY)
+    toys.run("""
+        import sys, plugin, twin.first
+        assert not hasattr(twin.first.f, "__wrapped__")
+        sys.path.insert(0, "checkout")
+        import toy.first, toy.second
+        assert twin.first.f(0) == 1 and plugin.state() == "applied"
     """)
 
 
@@ -139,7 +174,7 @@ def test_release_that_excuses_a_missing_target_gets_no_half_of_the_fix(toys):
     "replacement, state",
     [
         ("lambda x: right(x)", "not needed"),
-        ("twin.first.f", "not needed"),
+        ("twin.first.f", "failed"),
         ("lambda x: x", "failed"),
     ],
 )
@@ -159,7 +194,7 @@ def test_inspection_that_raises_passes_the_call_on_and_says_so(toys):
     log = toys.run("""
         import plugin, toy.first, toy.second
         assert toy.first.f("text") == "text" and toy.first.f(0) == 1
-        assert "the fault may be there" in plugin.reason()
+        assert "The bug may be there" in plugin.reason()
     """)
     assert "did not understand" in log and "TypeError" in log
 

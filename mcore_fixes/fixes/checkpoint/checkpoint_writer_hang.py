@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._calls import replacing_attribute
 
 ID = "checkpoint-writer-hang"
@@ -141,8 +141,18 @@ def _results_or_error_everywhere(writer: Any, group: Any) -> Any:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.HANG,
     symptom="Saving a checkpoint hangs forever if a writer is killed, or psutil is missing",
     example="When a writer process dies before it reports, the save hangs. It should raise.",
+    checkpoints="The checkpoint that was being written when the job hung is incomplete. "
+    "Earlier ones are sound.",
+    affected={"megatron-core": Releases("0.8", fixed_in="0.17")},
+    triggers=[
+        When(
+            "save and ckpt_format == 'torch_dist'",
+            only_if="a writer process is killed, or psutil is missing",
+        )
+    ],
     targets=[
         Target(wrap_plan, f"{WRITER}:FileSystemWriterAsync.get_save_function_and_args(self)"),
         Target(
@@ -152,10 +162,4 @@ FIX = Fix(
             innermost=True,
         ),
     ],
-    affected={"megatron-core": Releases("0.8", "0.16")},
-    bug=None,
-    upstream="fixed in megatron-core 0.17",
-    checkpoints="the one that was being written is incomplete",
-    trigger="save and ckpt_format == 'torch_dist' and depends('a writer that is killed, or no "
-    "psutil')",
 )

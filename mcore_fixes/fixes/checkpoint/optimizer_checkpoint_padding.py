@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._calls import argument, replacing_attribute
 from .._upstream import MEGATRON_LM, SHARDED_OPTIMIZER
 
@@ -87,9 +87,20 @@ def _cuts_at_padded_offsets(sharded_state: Function) -> bool:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.CORRUPT_FILE,
     symptom="Fully reshardable optimizer checkpoints are corrupt with several gradient buckets",
     example="At DP=2 with three buckets of 192 values, 2 of the 3 saved master weights are not "
     "the model's. All should be.",
+    checkpoints="The optimizer state in a checkpoint from an affected run is corrupt, and "
+    "loads without an error. Its model weights are sound.",
+    affected={"megatron-core": Releases("0.15", fixed_in="0.20")},
+    requires="use_distributed_optimizer and dist_ckpt_optim_fully_reshardable",
+    triggers=[
+        When(
+            "overlap_grad_reduce or pipeline_model_parallel_size > 1",
+            only_if="a gradient bucket other than the last is padded",
+        )
+    ],
     targets=[
         Target(
             wrap,
@@ -98,12 +109,6 @@ FIX = Fix(
             innermost=True,
         )
     ],
-    affected={"megatron-core": Releases("0.15", "0.19")},
-    bug=f"{MEGATRON_LM}/pull/5077",
-    upstream="fixed in megatron-core 0.20",
+    report=f"{MEGATRON_LM}/pull/5077",
     upstream_commit="32a03b77c560f5f90115d49b59e4f1809a34726f",
-    checkpoints="the optimizer state in one that is already written is corrupt",
-    trigger="use_distributed_optimizer and dist_ckpt_optim_fully_reshardable and "
-    "(overlap_grad_reduce or pipeline_model_parallel_size > 1) and "
-    "depends('a bucket that ends in padding')",
 )

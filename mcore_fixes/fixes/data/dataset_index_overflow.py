@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 
 ID = "dataset-index-overflow"
@@ -41,9 +41,14 @@ def wrap(original: Function) -> Function:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.CORRUPT_FILE,
     symptom="With numpy 2, merging indexed datasets past 2 GiB writes a corrupt index",
     example="Merging five indices of 1 GiB each gives the offsets 0, 1, -2, -1, 0 GiB. They "
     "should be 0, 1, 2, 3, 4.",
+    checkpoints="An index that is already written stays corrupt, so merge the data again. "
+    "Checkpoints still load, but hold weights trained on misread data.",
+    affected={"megatron-core": Releases("0.8", fixed_in="0.15")},
+    triggers=[When(only_if="the data was merged past 2 GiB under numpy 2")],
     targets=[
         Target(
             wrap,
@@ -51,9 +56,6 @@ FIX = Fix(
             "_IndexWriter._sequence_pointers(self, sequence_lengths)",
         )
     ],
-    affected={"megatron-core": Releases("0.8", "0.14")},
-    bug=f"{MEGATRON_LM}/issues/1672",
-    upstream="fixed in megatron-core 0.15",
+    report=f"{MEGATRON_LM}/issues/1672",
     every_rank=False,
-    trigger="depends('data that was merged past 2 GiB under numpy 2')",
 )

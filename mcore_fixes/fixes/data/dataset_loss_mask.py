@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._upstream import GPT_DATASET, MEGATRON_LM
 
 ID = "dataset-loss-mask"
@@ -54,17 +54,22 @@ def _clean_mask_if_shared(dataset: Any, index: Any, sample: Any) -> Any:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="After a padded sample, later samples lose the same places of their loss mask",
     example="After a sample that ends in two pad tokens, one without any gets the loss mask "
     "1, 1, 0, 0. It should be all ones.",
+    checkpoints=TRAINED_WITH_THE_BUG,
+    affected={"megatron-core": Releases("0.8", fixed_in="0.21")},
+    triggers=[
+        When(
+            "not (reset_position_ids or reset_attention_mask or eod_mask_loss)",
+            only_if="some samples of a GPTDataset hold pad tokens",
+        )
+    ],
     targets=[
         Target(wrap_init, f"{GPT_DATASET}:GPTDataset.__init__(self)"),
         Target(wrap_item, f"{GPT_DATASET}:GPTDataset.__getitem__(self, idx)", innermost=True),
     ],
-    affected={"megatron-core": Releases("0.8", "0.20")},
-    bug=f"{MEGATRON_LM}/issues/1269",
-    upstream="fixed in megatron-core 0.21",
+    report=f"{MEGATRON_LM}/issues/1269",
     every_rank=False,
-    trigger="not (reset_position_ids or reset_attention_mask or eod_mask_loss) and "
-    "depends('GPTDataset samples with pad tokens')",
 )

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import GPT_DATASET, MEGATRON_LM
 
 ID = "dataset-pad-is-eod"
@@ -41,13 +41,19 @@ def _pads_with_an_end(dataset: Any) -> bool:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="If the pad token is the end-of-document token, that token becomes 0 and is masked",
     example="With pad = eod = 9, the tokens 5, 6, 9, 7 come out as 5, 6, 0, 7. They should stay.",
+    checkpoints="Existing checkpoints still load, but their model was never trained to end a "
+    "document.",
+    affected={"megatron-core": Releases("0.8", fixed_in="0.16")},
+    triggers=[
+        When(
+            "not allow_ambiguous_pad_tokens",
+            only_if="the tokenizer's pad token is its end-of-document token",
+        )
+    ],
     targets=[Target(wrap, f"{GPT_DATASET}:GPTDataset.__init__(self)")],
-    affected={"megatron-core": Releases("0.8", "0.15")},
-    bug=f"{MEGATRON_LM}/pull/2017",
-    upstream="fixed in megatron-core 0.16",
+    report=f"{MEGATRON_LM}/pull/2017",
     upstream_commit="75c07217d1e1a7120fe431670245a03425447f81",
-    trigger="not allow_ambiguous_pad_tokens and depends('a tokenizer whose pad token ends "
-    "documents')",
 )

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import NOT_INVOLVED, Damage, Fix, Function, Releases, Target, When
 from .._backends import is_fake
 
 ID = "fake-backend-options"
@@ -79,9 +79,14 @@ def _grid_would_refuse(grid: Any, options: Any) -> bool:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.CRASH,
     symptom="initialize_model_parallel raises a TypeError about NCCL options on the fake backend",
     example='On a fake group of 2, initialize_model_parallel(2, high_priority_stream_groups=["tp"])'
     " raises TypeError. It should make a tensor-parallel group of 2.",
+    checkpoints=NOT_INVOLVED,
+    affected={"megatron-core": Releases("0.5")},
+    requires="fake_process_group",
+    triggers=[When("high_priority_stream_groups or nccl_communicator_config_path")],
     targets=[
         Target(wrap_options, f"{STATE}:get_nccl_options(pg_name, nccl_comm_cfgs)"),
         Target(
@@ -95,9 +100,5 @@ FIX = Fix(
             optional=True,
         ),
     ],
-    affected={"megatron-core": Releases("0.5")},
-    bug=None,
-    upstream="pending",
     every_rank=False,
-    trigger="fake_process_group and (high_priority_stream_groups or nccl_communicator_config_path)",
 )

@@ -6,7 +6,7 @@ copies. Both sides need it: equal layouts on the two sides can be right by accid
 
 from __future__ import annotations
 
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import in_torch_distributed
 from ._views import with_contiguous_buffers
 
@@ -19,12 +19,16 @@ def wrap(original: Function) -> Function:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="torch.distributed.gather scrambles a transposed or sliced tensor",
     example="Rank 1 gathers [[1,2,3],[4,5,6]].t(), and the root gets [[1,2],[3,4],[5,6]]. It "
     "should get [[1,4],[2,5],[3,6]].",
+    checkpoints="Existing checkpoints still load. If your own code gathered a tensor in order "
+    "to save it, the saved values may be scrambled.",
+    affected={"torch": Releases("1.13")},
+    triggers=[When(only_if="some code gathers a non-contiguous tensor")],
     targets=[Target(wrap, *in_torch_distributed("gather(tensor, gather_list)"))],
-    affected={"torch": Releases("1.13", "2.8")},
-    bug="https://github.com/pytorch/pytorch/pull/159549",
-    upstream="gloo is fixed; on NCCL, torch 2.9 raises for the input and 2.16 for gather_list",
-    trigger="depends('code that gathers a non-contiguous tensor')",
+    report="https://github.com/pytorch/pytorch/pull/159549",
+    upstream_note="gloo is fixed; on NCCL, torch 2.9 raises for the input and 2.16 for gather_list",
+    shows_on_gloo=Releases("1.13", fixed_in="2.9"),
 )

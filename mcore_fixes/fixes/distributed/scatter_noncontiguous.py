@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import in_torch_distributed
 from ._views import futures, with_contiguous_buffers
 
@@ -30,15 +30,18 @@ def wrap_get_future(original: Function) -> Function:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="torch.distributed.scatter scrambles a view, or overwrites the memory next to it",
     example="Scattering 1, 2, 3 into every second element of six zeros gives 1, 2, 3, 0, 0, 0. "
     "It should give 1, 0, 2, 0, 3, 0.",
+    checkpoints="Existing checkpoints still load. If your own code scattered a tensor in "
+    "order to load it, later checkpoints were trained from scrambled values.",
+    affected={"torch": Releases("1.13")},
+    triggers=[When(only_if="some code scatters a non-contiguous tensor")],
     targets=[
         Target(wrap, *in_torch_distributed("scatter(tensor, scatter_list)")),
         Target(wrap_get_future, "torch.distributed.distributed_c10d:Work.get_future"),
     ],
-    affected={"torch": Releases("1.13")},
-    bug="https://github.com/pytorch/pytorch/issues/24836",
-    upstream="pending; on NCCL, torch 2.16 raises",
-    trigger="depends('code that scatters a non-contiguous tensor')",
+    report="https://github.com/pytorch/pytorch/issues/24836",
+    upstream_note="pending; on NCCL, torch 2.16 raises",
 )

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import NOT_INVOLVED, Damage, Fix, Function, Releases, Target, When
 from .._backends import is_fake
 from .._upstream import MEGATRON_LM
 from ._packages import UNEVEN_DTENSOR
@@ -40,16 +40,18 @@ def _is_sharded_over_a_fake_group(dtensor: Any) -> bool:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.CRASH,
     symptom="Megatron-FSDP fails with 'DTensor chunk metadata' assertions on the fake backend",
     example="On a fake group of 4 with shards of 2, 2, 2 and 4 rows, rank 3 raises "
     "AssertionError. Every rank should pass.",
+    checkpoints=NOT_INVOLVED,
+    affected={"megatron-core": Releases("0.14"), "megatron-fsdp": Releases("0.1")},
+    triggers=[When("use_megatron_fsdp and fake_process_group")],
     targets=[
         Target(wrap, f"{m}:validate_uneven_dtensor(dtensor)", innermost=True)
         for m in UNEVEN_DTENSOR
     ],
-    affected={"megatron-core": Releases("0.14"), "megatron-fsdp": Releases("0.1")},
-    bug=f"{MEGATRON_LM}/pull/3686",
-    upstream="pending; the skip in megatron-core 0.17 and megatron-fsdp 0.4 is incomplete",
+    report=f"{MEGATRON_LM}/pull/3686",
+    upstream_note="pending; the skip in megatron-core 0.17 and megatron-fsdp 0.4 is incomplete",
     every_rank=False,
-    trigger="use_megatron_fsdp and fake_process_group",
 )

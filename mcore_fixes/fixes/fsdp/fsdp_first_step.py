@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 from ._packages import PACKAGES
 
@@ -59,16 +59,20 @@ def _idle(optimizer: Any, step: Function) -> None:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="With fully_shard, a dummy step makes Adam's first updates too small",
     example="Adam's first update at rate 1 is 0.744. It should be 1.",
+    checkpoints="Existing checkpoints still load, and keep a step count that is one too high.",
+    affected={"megatron-core": Releases("0.17", fixed_in="0.20"), "megatron-fsdp": Releases("0.4")},
+    triggers=[
+        When(
+            "use_megatron_fsdp", only_if="the trainer calls fully_shard, which Megatron-LM does not"
+        )
+    ],
     targets=[
         Target(wrap, f"{package}.fully_shard:fully_shard_optimizer(optimizer)", innermost=True)
         for package in PACKAGES.values()
     ],
-    affected={"megatron-core": Releases("0.17", "0.19"), "megatron-fsdp": Releases("0.4")},
-    bug=f"{MEGATRON_LM}/pull/5976",
-    upstream="fixed in megatron-core 0.20",
+    report=f"{MEGATRON_LM}/pull/5976",
     upstream_commit="ce8a8a736ffae0a0d254d03042eec57cd1b4fc3c",
-    trigger="use_megatron_fsdp and depends('a trainer that calls fully_shard, as Megatron-LM does "
-    "not')",
 )

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 from ._packages import UNEVEN_DTENSOR
 
@@ -46,20 +46,24 @@ def _sorted(state_dict: Any) -> Any:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.CORRUPT_FILE,
     symptom="Megatron-FSDP checkpoints get wrong shard offsets if ranks order keys differently",
     example="Two ranks hold a, cut after 1 of 4 rows, and b, cut after 3, in opposite orders. "
     "Rank 1's offsets for a and b are 3, 1. They should be 1, 3.",
+    checkpoints="A checkpoint from an affected run may hold shards at wrong offsets. The fix "
+    "does not repair it.",
+    affected={
+        "megatron-core": Releases("0.14", fixed_in="0.17"),
+        "megatron-fsdp": Releases("0.1", fixed_in="0.4"),
+    },
+    triggers=[When("use_megatron_fsdp", only_if="the ranks order their state dicts differently")],
     targets=[
         Target(
             wrap, f"{module}:preprocess_state_dict_for_uneven_dtensor(state_dict)", innermost=True
         )
         for module in UNEVEN_DTENSOR
     ],
-    affected={"megatron-core": Releases("0.14", "0.16"), "megatron-fsdp": Releases("0.1", "0.3")},
-    bug=f"{MEGATRON_LM}/pull/3510",
-    upstream="fixed in megatron-core 0.17 and megatron-fsdp 0.4",
-    observable=False,
+    report=f"{MEGATRON_LM}/pull/3510",
     upstream_commit="773c113919cf3f335b45f24ac1d7772ce79c9389",
-    checkpoints="one that is already written may hold shards at wrong offsets",
-    trigger="use_megatron_fsdp and depends('ranks that order their state dicts differently')",
+    observable=False,
 )

@@ -13,7 +13,7 @@ import threading
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 from ._packages import PACKAGES
 
@@ -87,12 +87,30 @@ def _reduces_every_time(package: str) -> bool:
     return fsdp._reduces_grad_every_backward(model, mock.MagicMock()) is True
 
 
+ALWAYS_REDUCES = Releases(fixed_in="0.20")
+IS_ONLY_REPLICA = "data_parallel_size * context_parallel_size == 1"
+EXPERTS_HAVE_ONE_REPLICA = (
+    "num_experts and expert_model_parallel_size * expert_tensor_parallel_size == "
+    "data_parallel_size * context_parallel_size * tensor_model_parallel_size"
+)
+SYNCS_EACH_MICROBATCH = "the trainer syncs gradients after each microbatch, as fully_shard does"
+
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="Megatron-FSDP accumulates gradients wrongly in a one-rank group, as for experts at "
     "EP=DP",
     example="Four microbatches of gradient 1 in a one-rank group that is scaled by 0.5, as experts "
     "at EP=DP=2 are, give 0.94 or 4. They should give 2.",
+    checkpoints=TRAINED_WITH_THE_BUG,
+    affected={"megatron-core": Releases("0.14"), "megatron-fsdp": Releases("0.1")},
+    requires="use_megatron_fsdp and 'optim_grads' in data_parallel_sharding_strategy",
+    triggers=[
+        When(IS_ONLY_REPLICA, releases=ALWAYS_REDUCES),
+        When(EXPERTS_HAVE_ONE_REPLICA, releases=ALWAYS_REDUCES),
+        When(IS_ONLY_REPLICA, only_if=SYNCS_EACH_MICROBATCH),
+        When(EXPERTS_HAVE_ONE_REPLICA, only_if=SYNCS_EACH_MICROBATCH),
+    ],
     targets=[
         Target(wrap, f"{package}.{place}", optional=wrap is wrap_question)
         for package in PACKAGES.values()
@@ -102,12 +120,7 @@ FIX = Fix(
             (wrap_question, "megatron_fsdp:MegatronFSDP._reduces_grad_every_backward(self, param)"),
         )
     ],
-    affected={"megatron-core": Releases("0.14"), "megatron-fsdp": Releases("0.1")},
-    bug=f"{MEGATRON_LM}/issues/6660",
-    upstream="pending for sync_model_each_microbatch; otherwise fixed in megatron-core 0.20",
-    trigger="use_megatron_fsdp and 'optim_grads' in data_parallel_sharding_strategy and "
-    "(data_parallel_size * context_parallel_size == 1 or num_experts and "
-    "expert_model_parallel_size * expert_tensor_parallel_size == data_parallel_size * "
-    "context_parallel_size * tensor_model_parallel_size) and (release('0.14', '0.19') or "
-    "depends('a trainer that synchronises after each microbatch, as fully_shard does'))",
+    report=f"{MEGATRON_LM}/issues/6660",
+    upstream_note="pending for sync_model_each_microbatch; otherwise fixed in megatron-core "
+    f"{ALWAYS_REDUCES.fixed_in}",
 )

@@ -29,8 +29,8 @@ def dry_run(function: Function, mask: float) -> tuple[Any, bool]:
 
     own = next(
         held.value
-        for held in layers.namesakes(function, function.__name__)
-        if "roll_tensor" in held.value.__globals__ and not layers.is_ours(held.value)
+        for held in layers.find_by_name(function, function.__name__)
+        if "roll_tensor" in held.value.__globals__ and not layers.is_our_wrapper(held.value)
     )
     seen, group = [], _Group()
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, When
 from .._calls import argument
 from .._step import TRUE_COUNT, adjusting_the_loss, step_target
 from .._upstream import MEGATRON_LM
@@ -57,15 +57,20 @@ def _with_mean_count(loss: Any, tokens: Any, group: Any) -> tuple[Any, Any]:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="At CP>1 an uneven loss mask weights tokens wrongly, without per-token loss",
     example="At CP=2, one token with gradient 8 on one rank and three with 0 on the other give "
     "gradient 4. It should be 2.",
-    targets=[step_target(wrap)],
+    checkpoints=TRAINED_WITH_THE_BUG,
     affected={"megatron-core": Releases("0.13")},
-    bug=f"{MEGATRON_LM}/issues/7452",
-    upstream="pending",
+    triggers=[
+        When(
+            "context_parallel_size > 1 and not calculate_per_token_loss",
+            only_if="the loss mask is uneven over the sequence",
+        )
+    ],
+    targets=[step_target(wrap)],
+    report=f"{MEGATRON_LM}/issues/7452",
     opt_in=True,
     observable=False,
-    trigger="context_parallel_size > 1 and not calculate_per_token_loss and depends('a loss mask "
-    "that is uneven over the sequence')",
 )

@@ -13,12 +13,13 @@ import sys
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._step import TRUE_COUNT, adjusting_the_loss, dry_step, step_target
 from .._upstream import MEGATRON_LM
 from ._mtp import MTP, dry_run
 
 ID = "empty-microbatch"
+MAIN_LOSS_DIVIDES_BY_ZERO = Releases(fixed_in="0.15")
 
 
 def _at_least_one(count: Any) -> Any:
@@ -78,18 +79,26 @@ def wrap_roll(original: Function) -> Function:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="Gradients are NaN if a microbatch, a CP rank or an MTP head has no valid token",
     example="Of two microbatches, one has gradient 4 and the other is wholly masked. The gradient "
     "is NaN. It should be 2.",
+    checkpoints="Existing checkpoints still load. If the trainer does not skip steps with NaN "
+    "gradients, those saved after such a step hold NaN weights.",
+    affected={"megatron-core": Releases("0.8", fixed_in="0.17")},
+    requires="not calculate_per_token_loss",
+    triggers=[
+        When(
+            releases=MAIN_LOSS_DIVIDES_BY_ZERO,
+            only_if="all tokens of a microbatch or of a CP rank are masked",
+        ),
+        When("mtp_num_layers", only_if="all tokens of a microbatch or of a CP rank are masked"),
+    ],
     targets=[
         step_target(wrap_step),
         Target(wrap_roll, f"{MTP}:roll_tensor(tensor)", optional=True, innermost=True),
     ],
-    affected={"megatron-core": Releases("0.8", "0.16")},
-    bug=f"{MEGATRON_LM}/pull/3396",
-    upstream="fixed in megatron-core 0.17",
+    report=f"{MEGATRON_LM}/pull/3396",
     upstream_commit="d7500d4d2a816184ad554432a18cc3018f4b2a97",
     observable=False,
-    trigger="(mtp_num_layers or release('0.8', '0.14')) and not calculate_per_token_loss and "
-    "depends('a microbatch or a CP rank whose tokens are all masked')",
 )

@@ -10,11 +10,10 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection, stand_back
-from ...fix import Fix, Function, Releases, Target
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 
 ID = "gathered-logits-loss"
-LIMIT = "the Liger fused loss is left as it is"
 
 
 def wrap(original: Function) -> Function:
@@ -61,9 +60,19 @@ def _own_slice(logits: Any, head: Any) -> Any:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="The loss is too high by ln(TP) with parallel_output=False or runtime_gather_output",
     example="At TP=2, GPTModel(parallel_output=False) with labels returns F.cross_entropy of its "
     "logits plus 0.693. The difference should be 0.",
+    checkpoints=TRAINED_WITH_THE_BUG,
+    affected={"megatron-core": Releases("0.8")},
+    triggers=[
+        When(
+            "tensor_model_parallel_size > 1",
+            only_if="the model has parallel_output=False, or is called with "
+            "runtime_gather_output=True",
+        )
+    ],
     targets=[
         Target(
             wrap,
@@ -72,10 +81,6 @@ FIX = Fix(
             innermost=True,
         )
     ],
-    affected={"megatron-core": Releases("0.8")},
-    bug=f"{MEGATRON_LM}/issues/7452",
-    upstream="pending",
-    limit=LIMIT,
-    trigger="tensor_model_parallel_size > 1 and depends('parallel_output=False or "
-    "runtime_gather_output')",
+    report=f"{MEGATRON_LM}/issues/7452",
+    limit="The Liger fused loss is not cured.",
 )

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 
 ID = "label-smoothing"
@@ -66,9 +66,13 @@ def _smoothed_loss(ctx: Any, smoothing: float, group: Any) -> Any:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="vocab_parallel_cross_entropy with label_smoothing differs between TP ranks",
     example="At TP=2, logits 0, 1, 2, 5 with target 3 and smoothing 0.1 give a loss of 0.972 on "
     "one rank and 0.372 on the other. Both should be 0.472, as at TP=1.",
+    checkpoints=TRAINED_WITH_THE_BUG,
+    affected={"megatron-core": Releases("0.5")},
+    triggers=[When("tensor_model_parallel_size > 1", only_if="the loss uses label smoothing")],
     targets=[
         Target(
             wrap,
@@ -76,8 +80,5 @@ FIX = Fix(
             f"megatron.core.ops.loss.cross_entropy:{FORWARD}",
         )
     ],
-    affected={"megatron-core": Releases("0.5")},
-    bug=f"{MEGATRON_LM}/issues/737",
-    upstream="pending",
-    trigger="tensor_model_parallel_size > 1 and depends('a loss with label smoothing')",
+    report=f"{MEGATRON_LM}/issues/737",
 )

@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, NotNeeded, Releases, Target
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, NotNeeded, Releases, Target, When
 from .._calls import replacing_attribute
 from .._upstream import MEGATRON_LM
 from ._mtp import MTP, dry_run
@@ -114,9 +114,14 @@ def _scaled(compute_loss: Function, factors: list[Any]) -> Function:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="At CP>1 multi-token prediction weights its targets wrongly",
     example="At CP=2, one MTP target with gradient 8 on one rank and three with 0 on the other "
     "give gradient 4. It should be 2.",
+    checkpoints=TRAINED_WITH_THE_BUG,
+    affected={"megatron-core": Releases("0.14", fixed_in="0.21")},
+    requires="mtp_num_layers and context_parallel_size > 1",
+    triggers=[When("not calculate_per_token_loss"), When(releases=Releases("0.17"))],
     targets=[
         Target(
             wrap,
@@ -125,9 +130,5 @@ FIX = Fix(
             innermost=True,
         )
     ],
-    affected={"megatron-core": Releases("0.14", "0.20")},
-    bug=f"{MEGATRON_LM}/issues/7498",
-    upstream="fixed in megatron-core 0.21",
-    trigger="mtp_num_layers and context_parallel_size > 1 and (not calculate_per_token_loss or "
-    "release('0.17'))",
+    report=f"{MEGATRON_LM}/issues/7498",
 )

@@ -11,7 +11,7 @@ import functools
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._calls import argument, replaced
 from .._upstream import MEGATRON_LM
 from ._mtp import MTP
@@ -60,12 +60,15 @@ def _ignores_padding(roll_tensor: Function) -> bool:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="MTP loses or mixes targets in padded packed sequences, and at CP>1 can raise",
     example="Documents 1, 2, 3 and 4, 5, 6, 7, each padded to 4 tokens, give the next tokens "
     "2, 3, 0, 4, 5, 6, 0, 7. They should be 2, 3, 0, 0, 5, 6, 7, 0.",
+    checkpoints=TRAINED_WITH_THE_BUG,
+    affected={"megatron-core": Releases("0.16", fixed_in="0.20")},
+    triggers=[
+        When("mtp_num_layers", only_if="sequences are packed, with padding between the documents")
+    ],
     targets=[Target(wrap, f"{MTP}:roll_tensor(tensor, shifts, dims)", innermost=True)],
-    affected={"megatron-core": Releases("0.16", "0.19")},
-    bug=f"{MEGATRON_LM}/issues/4747",
-    upstream="fixed in megatron-core 0.20",
-    trigger="mtp_num_layers and depends('packed sequences with padding between the documents')",
+    report=f"{MEGATRON_LM}/issues/4747",
 )

@@ -12,12 +12,12 @@ from typing import Any
 
 from ... import projects
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._tensors import needs_copy
 
 ID = "te-loss-gradient"
 PROJECT = "transformer-engine"
-AFFECTED = Releases("2.2", "2.10")
+AFFECTED = Releases("2.2", fixed_in="2.11")
 LOSS = "transformer_engine.pytorch.cross_entropy"
 KERNELS = "transformer_engine.pytorch.triton.cross_entropy"
 
@@ -32,7 +32,7 @@ def wrap(original: Function) -> Function:
     divides = reads_one_weight and not _takes("cross_entropy_kernel", "reduce_loss")
     # Later releases make the same copy themselves, so there ours is nothing to report.
     version = projects.version(PROJECT)
-    is_news = not version or AFFECTED.include(version) or projects.parsed(version).is_prerelease
+    is_news = not version or AFFECTED.include(version) or projects.parse(version).is_prerelease
     said = "the fused loss would give tokens the wrong weights; handed each its own"
 
     def backward(ctx: Any, grad_output: Any, *args: Any, **kwargs: Any) -> Any:
@@ -55,19 +55,25 @@ def _is_per_token(grad_output: Any) -> bool:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="Masked tokens train, and others do not, with cross_entropy_fusion_impl='te'",
     example="Three tokens in a micro batch of two, weighted 1 to 6, get the weights 1, 3, 5, 2, 4, "
     "6 in the gradient. Each should get its own.",
+    checkpoints=TRAINED_WITH_THE_BUG,
+    affected={"transformer-engine": AFFECTED},
+    requires="cross_entropy_loss_fusion and cross_entropy_fusion_impl == 'te'",
+    triggers=[
+        When("micro_batch_size > 1", only_if="tokens have unequal weights, as under a loss mask"),
+        When(
+            transformer_engine=Releases(fixed_in="2.8"),
+            only_if="tokens have unequal weights, as under a loss mask",
+        ),
+    ],
     targets=[
         Target(
             wrap,
             f"{LOSS}:CrossEntropyFunction.backward(ctx, grad_output)",
         )
     ],
-    affected={PROJECT: AFFECTED},
-    bug="https://github.com/NVIDIA/TransformerEngine/pull/2402",
-    upstream="fixed in Transformer Engine 2.11",
-    trigger="cross_entropy_loss_fusion and cross_entropy_fusion_impl == 'te' and "
-    "(micro_batch_size > 1 or transformer_engine('2.2', '2.7')) and depends('tokens of "
-    "unequal weight')",
+    report="https://github.com/NVIDIA/TransformerEngine/pull/2402",
 )

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._step import config_of, dry_step, is_whole_step, step_target
 from .._upstream import MEGATRON_LM
 from . import _router_losses as losses
@@ -147,11 +147,41 @@ def wrap_set_scale(original: Function) -> Function:
     return set_loss_scale
 
 
+MISSES_CP = Releases(fixed_in="0.16")
+MISSES_TOKENS = Releases(fixed_in="0.12")
+MISSES_TP_CP = Releases(fixed_in="0.19")
+MISSES_BATCH = Releases("0.16", fixed_in="0.19")
+COUNTS_TP_CP_TWICE = Releases("0.19", fixed_in="0.20")
+
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="Experts are balanced less than the coefficient says, at CP>1 or with per-token loss",
     example="At TP=2 with per-token loss and a padded micro batch of 4, the gradient of "
     "seq_aux_loss is 0.25 of plain torch's. It should be equal.",
+    checkpoints="Existing checkpoints still load, but their routers were trained with another "
+    "strength of these losses than the coefficients say.",
+    affected={"megatron-core": Releases("0.8", fixed_in="0.20")},
+    requires="num_experts and (moe_aux_loss_coeff and 'aux_loss' in "
+    "moe_router_load_balancing_type or moe_z_loss_coeff)",
+    triggers=[
+        When("context_parallel_size > 1 and not calculate_per_token_loss", releases=MISSES_CP),
+        When("calculate_per_token_loss", releases=MISSES_TOKENS),
+        When(
+            "calculate_per_token_loss and tensor_model_parallel_size * context_parallel_size > 1",
+            releases=MISSES_TP_CP,
+        ),
+        When(
+            "calculate_per_token_loss and micro_batch_size > 1 and 'seq_aux_loss' in "
+            "moe_router_load_balancing_type",
+            releases=MISSES_BATCH,
+        ),
+        When(
+            "calculate_per_token_loss and tensor_model_parallel_size * context_parallel_size > 1",
+            releases=COUNTS_TP_CP_TWICE,
+            only_if="the router is given a padding mask",
+        ),
+    ],
     targets=[
         losses.seeing_target(),
         Target(losses.wrap_backward, f"{SCALER}.backward(ctx)"),
@@ -168,18 +198,7 @@ FIX = Fix(
         step_target(wrap_step),
         Target(wrap_set_scale, f"{SCALER}.set_loss_scale(scale)", innermost=True),
     ],
-    affected={"megatron-core": Releases("0.8", "0.19")},
-    bug=f"{MEGATRON_LM}/pull/5047",
-    upstream="fixed in megatron-core 0.20",
+    report=f"{MEGATRON_LM}/pull/5047",
     upstream_commit="f6e0d425a53991366a8c4d62209e4414f9bc8378 "
     "9ef8a2a4208565d1d68728b864bcd873a7443f8a e3fe5508c9a969b32f0b9731f888f828b6eee2f0",
-    trigger="num_experts and (moe_aux_loss_coeff and 'aux_loss' in moe_router_load_balancing_type"
-    " or moe_z_loss_coeff) and ("
-    "context_parallel_size > 1 and not calculate_per_token_loss and release('0.8', '0.15')"
-    " or calculate_per_token_loss and ("
-    "release('0.8', '0.11')"
-    " or tensor_model_parallel_size * context_parallel_size > 1"
-    " and (release('0.12', '0.18') or depends('a padding mask'))"
-    " or 'seq_aux_loss' in moe_router_load_balancing_type and micro_batch_size > 1"
-    " and release('0.16', '0.18')))",
 )

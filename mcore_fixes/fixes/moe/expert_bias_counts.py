@@ -13,11 +13,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, NotNeeded, Releases, Target
+from ...fix import Damage, Fix, Function, NotNeeded, Releases, Target, When
 from .._upstream import MEGATRON_LM
 from ._router_losses import ROUTER
 
 ID = "expert-bias-counts"
+BIAS_COUNTED_IN_16_BITS = Releases(fixed_in="0.20")
+MASKS_THE_EXPERTS = Releases("0.16", fixed_in="0.20")
 COUNTERS = ("local_tokens_per_expert", "global_tokens_per_expert", "ga_steps")
 
 
@@ -97,18 +99,32 @@ def _masks_the_tokens(count: Function) -> bool:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="Aux-loss-free balancing steers the expert bias wrongly, or not at all, in bf16",
     example="Two experts get 1028 and 1027 tokens over four micro batches in bf16, and are counted "
     "as 1024 each, so their biases do not move. They should move by -1 and 1 steps.",
+    checkpoints="Existing checkpoints still load, but hold an expert bias that was steered by "
+    "wrong counts. It adapts over the following steps.",
+    affected={"megatron-core": Releases("0.11")},
+    requires="num_experts",
+    triggers=[
+        When("moe_router_enable_expert_bias and (bf16 or fp16)", releases=BIAS_COUNTED_IN_16_BITS),
+        When(
+            "moe_router_enable_expert_bias",
+            releases=MASKS_THE_EXPERTS,
+            only_if="the router is given a padding mask",
+        ),
+        When(
+            "moe_aux_loss_coeff and 'global_aux_loss' in moe_router_load_balancing_type and "
+            "(bf16 or fp16)"
+        ),
+    ],
     targets=[
         Target(wrap_cast, "megatron.core.transformer.module:Float16Module.__init__(self)"),
         Target(wrap_forward, f"{ROUTER}.forward(self)"),
         Target(wrap_counting, f"{ROUTER}._apply_expert_bias(self, routing_map)", optional=True),
     ],
-    affected={"megatron-core": Releases("0.11")},
-    bug=f"{MEGATRON_LM}/issues/7081",
-    upstream="pending for global_aux_loss; the expert bias is fixed in megatron-core 0.20",
-    trigger="num_experts and (moe_router_enable_expert_bias and release('0.11', '0.19') and "
-    "(bf16 or fp16 or release('0.16', '0.19') and depends('a padding mask')) or (bf16 or fp16) and "
-    "moe_aux_loss_coeff and 'global_aux_loss' in moe_router_load_balancing_type)",
+    report=f"{MEGATRON_LM}/issues/7081",
+    upstream_note="pending for global_aux_loss; the expert bias is fixed in megatron-core "
+    f"{BIAS_COUNTED_IN_16_BITS.fixed_in}",
 )

@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 from ._experts import after_each_layer, tp_groups
 
@@ -111,9 +111,19 @@ def wrap_load(original: Function) -> Function:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="Expert gradients are not summed over replicas at EP=1 with another expert TP than TP",
     example="At TP=2 with sequence parallelism, EP=1 and expert TP=1, an expert layer under DDP "
     "with inputs 1 and 10 on the two ranks gets gradients 1 and 10. Both should be 11.",
+    checkpoints="In an affected run the experts' replicas drifted apart, and a distributed "
+    "checkpoint keeps only one of them. Its weights load with the fix. Its optimizer state "
+    "loads only if it is in a format that can be resharded.",
+    affected={"megatron-core": Releases("0.10", fixed_in="0.19")},
+    requires="num_experts and expert_model_parallel_size == 1",
+    triggers=[
+        When("sequence_parallel and expert_tensor_parallel_size != tensor_model_parallel_size"),
+        When("expert_tensor_parallel_size > tensor_model_parallel_size"),
+    ],
     targets=[
         *after_each_layer(wrap),
         Target(
@@ -128,13 +138,8 @@ FIX = Fix(
         ),
         Target(wrap_load, "megatron.core.dist_checkpointing.serialization:load", optional=True),
     ],
-    affected={"megatron-core": Releases("0.10", "0.18")},
-    bug=f"{MEGATRON_LM}/pull/5916",
-    upstream="fixed in megatron-core 0.19",
+    needs=("expert-grad-norm",),
+    report=f"{MEGATRON_LM}/pull/5916",
     upstream_commit="cd4afffa648426a959dc7cb1e24b5ce7d0c3ff54",
-    limit="experts built from ModelOpt layers are left as they are",
-    checkpoints="an affected run's optimizer state does not load with the fix; its weights do",
-    trigger="num_experts and expert_model_parallel_size == 1 and expert_tensor_parallel_size != "
-    "tensor_model_parallel_size and (sequence_parallel or expert_tensor_parallel_size > "
-    "tensor_model_parallel_size)",
+    limit="Experts built from ModelOpt layers are not cured.",
 )

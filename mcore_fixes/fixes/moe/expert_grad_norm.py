@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import LAYERS, MEGATRON_LM
 from ._experts import after_each_layer, is_row_bias, tp_groups
 
@@ -70,9 +70,25 @@ def wrap_question(original: Function) -> Function:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="The gradient norm of an MoE model at TP>1 is too low, and differs between ranks",
     example="At TP=2, EP=2 and expert TP=1, gradients 3 and 4 in the two ranks' experts give norm "
     "3. It should be 5.",
+    checkpoints="Existing checkpoints still load, but hold weights trained with wrong "
+    "clipping. Without the distributed optimizer, ranks clipped differently, so their "
+    "replicas drifted apart.",
+    affected={"megatron-core": Releases("0.10", fixed_in="0.19")},
+    requires="num_experts",
+    triggers=[
+        When(
+            "tensor_model_parallel_size > 1 and moe_grouped_gemm",
+            transformer_engine=Releases("2.13"),
+        ),
+        When(
+            "add_bias_linear and expert_model_parallel_size > 1 and "
+            "expert_tensor_parallel_size != tensor_model_parallel_size"
+        ),
+    ],
     targets=[
         *after_each_layer(wrap_layer),
         Target(
@@ -84,11 +100,6 @@ FIX = Fix(
             wrap_question, f"{LAYERS}:param_is_not_tensor_parallel_duplicate(param)", innermost=True
         ),
     ],
-    affected={"megatron-core": Releases("0.10", "0.18")},
-    bug=f"{MEGATRON_LM}/pull/5916",
-    upstream="fixed in megatron-core 0.19",
+    report=f"{MEGATRON_LM}/pull/5916",
     upstream_commit="cd4afffa648426a959dc7cb1e24b5ce7d0c3ff54",
-    trigger="num_experts and (tensor_model_parallel_size > 1 and moe_grouped_gemm and "
-    "transformer_engine('2.13') or add_bias_linear and expert_tensor_parallel_size != "
-    "tensor_model_parallel_size and expert_model_parallel_size > 1)",
 )

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, When
 from ._experts import after_each_layer, is_row_bias, tp_groups
 
 ID = "expert-row-bias"
@@ -38,14 +38,14 @@ def _wrongly_marked(layer: Any, arguments: Any) -> list[Any]:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="Experts' output biases get each other's gradients, with sequence parallelism",
     example="At TP=2 with sequence parallelism, EP=2 and expert TP=1, two experts' biases with "
     "gradients 1 and 10 both end up with 11. Each should keep its own.",
-    targets=[target for target in after_each_layer(wrap) if "Row" in target.places[0].name],
+    checkpoints=TRAINED_WITH_THE_BUG,
     affected={"megatron-core": Releases("0.10")},
-    bug=None,
-    upstream="pending",
-    trigger="num_experts and add_bias_linear and sequence_parallel and "
-    "expert_tensor_parallel_size != tensor_model_parallel_size and "
-    "(expert_model_parallel_size > 1 or release('0.19'))",
+    requires="num_experts and add_bias_linear and sequence_parallel and "
+    "expert_tensor_parallel_size != tensor_model_parallel_size",
+    triggers=[When("expert_model_parallel_size > 1"), When(releases=Releases("0.19"))],
+    targets=[target for target in after_each_layer(wrap) if "Row" in target.places[0].name],
 )

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 from . import _router_losses as losses
 from ._router_losses import ROUTER, missing_factor, once, stand_in, state
@@ -107,19 +107,21 @@ def wrap_attach(original: Function) -> Function:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="global_aux_loss balances experts less, the larger the data-parallel size",
     example="At DP=2, the router's gradient of global_aux_loss is 0.5 of plain torch's on the "
     "whole batch. It should be equal.",
+    checkpoints="Existing checkpoints still load, but their routers were trained with a "
+    "weaker loss than the coefficient says.",
+    affected={"megatron-core": Releases("0.15")},
+    requires="num_experts and moe_aux_loss_coeff and 'global_aux_loss' in "
+    "moe_router_load_balancing_type",
+    triggers=[When("data_parallel_size > 1"), When(only_if="the microbatches differ in size")],
     targets=[
         losses.seeing_target(),
         Target(wrap_loss, f"{ROUTER}._apply_global_aux_loss(self, probs)"),
         Target(wrap_attach, f"{ROUTER}.{ATTACH}", innermost=True),
     ],
-    affected={"megatron-core": Releases("0.15")},
-    bug=f"{MEGATRON_LM}/issues/3672",
-    upstream="pending",
+    report=f"{MEGATRON_LM}/issues/3672",
     opt_in=True,
-    trigger="num_experts and moe_aux_loss_coeff and 'global_aux_loss' in "
-    "moe_router_load_balancing_type and "
-    "(data_parallel_size > 1 or depends('unequal micro batches'))",
 )

@@ -13,7 +13,7 @@ import threading
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import NOT_INVOLVED, Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 from ._router_losses import MOE_UTILS
 
@@ -111,18 +111,21 @@ def _fill_in(every: dict[str, Any]) -> None:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.HANG,
     symptom="Training hangs at the first log line if a pipeline stage has no MoE layer",
     example="At PP=2 with an MoE layer on the last stage only, and from 0.13 with multi-token "
     "prediction, track_moe_metrics hangs or aborts. It should log the loss.",
+    checkpoints=NOT_INVOLVED,
+    affected={"megatron-core": Releases("0.8", fixed_in="0.17", but=("0.12",))},
+    requires="num_experts and pipeline_model_parallel_size > 1",
+    triggers=[
+        When(releases=Releases(fixed_in="0.12"), only_if="some pipeline stage has no MoE layer"),
+        When("mtp_num_layers", only_if="some pipeline stage has no MoE layer"),
+    ],
     targets=[
         Target(wrap_track, f"{MOE_UTILS}:track_moe_metrics(loss_scale)", innermost=True),
         Target(wrap_reduce, f"{MOE_UTILS}:reduce_aux_losses_tracker_across_ranks", innermost=True),
     ],
-    affected={"megatron-core": Releases("0.8", "0.16", but=("0.12",))},
-    bug=f"{MEGATRON_LM}/issues/1444",
-    upstream="fixed in megatron-core 0.17",
+    report=f"{MEGATRON_LM}/issues/1444",
     upstream_commit="c7be214c67e84819fb9518eabc38d20ec7259655",
-    limit="before 0.12 it takes one collective to find the fault, so it cannot be observed there",
-    trigger="num_experts and pipeline_model_parallel_size > 1 and "
-    "(release('0.8', '0.11') or mtp_num_layers) and depends('a stage without an MoE layer')",
 )

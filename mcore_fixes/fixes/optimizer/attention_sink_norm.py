@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM, TE_LAYERS
 from . import _marks
 
@@ -36,15 +36,17 @@ def _has_unmarked_shard(attention: Any) -> bool:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="The gradient norm leaves out most learnable attention sinks at TP>1",
     example="At TP=2, sinks with gradients 3 and 4 on the two ranks give norm 3. It should be 5.",
+    checkpoints="Existing checkpoints still load, but hold weights that were trained with too "
+    "little clipping.",
+    affected={"megatron-core": Releases("0.15", fixed_in="0.21")},
+    triggers=[When("softmax_type == 'learnable' and tensor_model_parallel_size > 1")],
     targets=[
         Target(wrap, f"{LOCAL}.__init__(self)"),
         Target(wrap, f"{TE_LAYERS}:TEDotProductAttention.__init__(self)", optional=True),
         _marks.giving_way(),
     ],
-    affected={"megatron-core": Releases("0.15", "0.20")},
-    bug=f"{MEGATRON_LM}/issues/7452",
-    upstream="fixed in megatron-core 0.21",
-    trigger="softmax_type == 'learnable' and tensor_model_parallel_size > 1",
+    report=f"{MEGATRON_LM}/issues/7452",
 )

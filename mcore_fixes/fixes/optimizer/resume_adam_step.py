@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import SHARDED_OPTIMIZER
 
 ID = "resume-adam-step"
@@ -40,14 +40,19 @@ def _sharing_a_step(optimizer: Any, state_dict: Any) -> Any:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.LOST_STATE,
     symptom="Without TE and apex, Adam's step count races ahead after a resume",
     example="With two parameters, three steps, a resume and one more step, the count is 5. It "
     "should be 4.",
-    targets=[Target(wrap, f"{SHARDED_OPTIMIZER}.load_state_dict(self, state_dict)")],
+    checkpoints="Existing checkpoints still load. One that was saved after an affected resume "
+    "holds too high a step count.",
     affected={"megatron-core": Releases("0.10")},
-    bug=None,
-    upstream="pending",
-    checkpoints="one saved after a resume holds too high a step count",
-    trigger="load and not finetune and not no_load_optim and use_distributed_optimizer and "
-    "transformer_impl == 'local' and depends('an image without Transformer Engine and apex')",
+    requires="load and not finetune and not no_load_optim",
+    triggers=[
+        When(
+            "use_distributed_optimizer and transformer_impl == 'local'",
+            only_if="the image has neither Transformer Engine nor apex",
+        )
+    ],
+    targets=[Target(wrap, f"{SHARDED_OPTIMIZER}.load_state_dict(self, state_dict)")],
 )

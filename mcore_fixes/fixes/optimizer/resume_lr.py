@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM, OPTIMIZER, SHARDED_OPTIMIZER
 
 ID = "resume-lr"
@@ -147,9 +147,23 @@ def _is_stale(scheduler: Any) -> bool:
 
 FIX = Fix(
     id=ID,
-    symptom="A resumed run ignores or refuses a new --lr, or gets another group's rate",
+    damage=Damage.LOST_STATE,
+    symptom="A resumed run ignores or refuses a new --lr, or gets another parameter group's "
+    "learning rate",
     example="Saved at rate 6 and weight decay 0.1, and resumed at rate 1 with "
     "override_opt_param_scheduler, a run goes on at 6, or raises. It should go on at 1.",
+    checkpoints="Existing checkpoints still load. One that was saved after an affected resume "
+    "was trained with the wrong learning rate, and holds that rate.",
+    affected={"megatron-core": Releases("0.9")},
+    requires="load and not finetune and not no_load_optim",
+    triggers=[
+        When(
+            "override_opt_param_scheduler or use_checkpoint_opt_param_scheduler",
+            only_if="the job asks for another learning rate or weight decay than the checkpoint "
+            "has",
+        ),
+        When("decoupled_lr", releases=Releases("0.16", fixed_in="0.19")),
+    ],
     targets=[
         Target(wrap_scheduler, f"{SCHEDULER}.__init__(self)"),
         Target(wrap_scheduler_load, f"{SCHEDULER}.load_state_dict(self)", innermost=True),
@@ -162,10 +176,5 @@ FIX = Fix(
             )
         ),
     ],
-    affected={"megatron-core": Releases("0.9")},
-    bug=f"{MEGATRON_LM}/issues/1138",
-    upstream="pending",
-    trigger="load and not finetune and not no_load_optim and ((override_opt_param_scheduler or "
-    "use_checkpoint_opt_param_scheduler) and depends('other rates or weight decay than the "
-    "checkpoint has') or decoupled_lr and release('0.16', '0.18'))",
+    report=f"{MEGATRON_LM}/issues/1138",
 )

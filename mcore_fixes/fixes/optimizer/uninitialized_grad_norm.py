@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import LAYERS, MEGATRON_LM
 from . import _marks
 
@@ -45,9 +45,14 @@ def _unmarked(layer: Any, arguments: Any) -> list[tuple[Any, int]]:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="The gradient norm is too low with --no-initialization at TP>1, so clipping is wrong",
     example="At TP=2, an uninitialised layer whose two shards have gradients 3 and 4 gives norm "
     "3. It should be 5.",
+    checkpoints="Existing checkpoints still load, but hold weights that were trained with too "
+    "little clipping.",
+    affected={"megatron-core": Releases("0.8", fixed_in="0.18")},
+    triggers=[When("not perform_initialization and tensor_model_parallel_size > 1")],
     targets=[
         *(Target(wrap, f"{LAYERS}:{name}.__init__(self)") for name in list(SHARDED)[:3]),
         Target(
@@ -55,9 +60,6 @@ FIX = Fix(
         ),
         _marks.giving_way(),
     ],
-    affected={"megatron-core": Releases("0.8", "0.17")},
-    bug=f"{MEGATRON_LM}/pull/4084",
-    upstream="fixed in megatron-core 0.18",
+    report=f"{MEGATRON_LM}/pull/4084",
     upstream_commit="a72c0278e682084824c638df98b67aca088904b1",
-    trigger="not perform_initialization and tensor_model_parallel_size > 1",
 )

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM, SCHEDULES
 
 ID = "deferred-wgrad"
@@ -98,9 +98,18 @@ def wrap_end_of_step(original: Function) -> Function:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="The output layer's gradient is wrong with defer_embedding_wgrad_compute",
     example="At DP=2 with overlapped reduction, replicas with gradients 2 and 6 do not "
     "end up with their mean in the second step. Both should have 4.",
+    checkpoints="Existing checkpoints still load, but their output layer was trained with "
+    "wrong gradients. Without the distributed optimizer its replicas may have drifted apart.",
+    affected={"megatron-core": Releases("0.8")},
+    requires="defer_embedding_wgrad_compute",
+    triggers=[
+        When("mtp_num_layers"),
+        When("overlap_grad_reduce and (data_parallel_size > 1 or context_parallel_size > 1)"),
+    ],
     targets=[
         Target(wrap_start_of_step, f"{SCHEDULES}:clear_embedding_activation_buffer(config, model)"),
         Target(
@@ -113,9 +122,5 @@ FIX = Fix(
             f"{BUFFERS}:Bucket.start_grad_sync(self)",
         ),
     ],
-    affected={"megatron-core": Releases("0.8")},
-    bug=f"{MEGATRON_LM}/issues/1012",
-    upstream="pending",
-    trigger="defer_embedding_wgrad_compute and (mtp_num_layers or overlap_grad_reduce and "
-    "(data_parallel_size > 1 or context_parallel_size > 1))",
+    report=f"{MEGATRON_LM}/issues/1012",
 )

@@ -14,7 +14,7 @@ from typing import Any
 
 from ...engine import layers
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, NotNeeded, Releases, Target
+from ...fix import Damage, Fix, Function, NotNeeded, Releases, Target, When
 from ._messages import NEMO_HANG, overflow_note
 
 ID = "nemo-stage-dtype"
@@ -24,9 +24,9 @@ MODULE = "nemo.collections.nlp.modules.common.megatron.transformer"
 def wrap(original: Function) -> Function:
     nemo = sys.modules[MODULE]
     stage = nemo.ParallelTransformer
-    for init, *_ in layers.namesakes(stage.__init__, "__init__", stage):
+    for init, *_ in layers.find_by_name(stage.__init__, "__init__", stage):
         if "config" in inspect.signature(init).parameters:
-            raise NotNeeded("sends through a megatron-core that pipeline-dtype covers")
+            raise NotNeeded("This NeMo sends through a megatron-core that pipeline-dtype covers.")
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         output = original(self, *args, **kwargs)
@@ -62,13 +62,20 @@ def _other_dtype_posted(transformer: Any, output: Any, parallel_state: Any) -> A
 
 FIX = Fix(
     id=ID,
+    damage=Damage.HANG,
     symptom="NeMo GPT training hangs in the sanity check with pipeline parallelism and bias=false",
     example="At PP=2 with precision=bf16, bias=false and no bias fusions, the first stage hands "
     "on torch.float32. It should hand on torch.bfloat16, which the next stage posts.",
+    checkpoints="A job that hung or aborted has left sound checkpoints. If it ran on, they "
+    "still load, but hold weights trained on misread activations.",
+    affected={"nemo-toolkit": Releases("1.15", fixed_in="1.21")},
+    triggers=[
+        When(
+            "pipeline_model_parallel_size > 1 and (bf16 or fp16) and not bias_dropout_fusion",
+            only_if="the model is the transformer of NeMo 1",
+        )
+    ],
     targets=[Target(wrap, f"{MODULE}:ParallelTransformer.forward(self)")],
-    affected={"nemo-toolkit": Releases("1.15", "1.20")},
-    bug=NEMO_HANG,
-    upstream="pending; from NeMo 1.21 the same fault is pipeline-dtype's to cure",
-    trigger="pipeline_model_parallel_size > 1 and (bf16 or fp16) and not bias_dropout_fusion and "
-    "depends('the transformer of NeMo 1')",
+    report=NEMO_HANG,
+    upstream_note="pending; from NeMo 1.21 the same bug is pipeline-dtype's to cure",
 )

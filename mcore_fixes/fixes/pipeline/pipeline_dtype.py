@@ -11,7 +11,7 @@ import weakref
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._tensors import needs_copy
 from ._messages import COMMUNICATE, NEMO_HANG, overflow_note
 
@@ -63,13 +63,19 @@ def _keep_until_sent(copies: list[Any], result: Any) -> None:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.HANG,
     symptom="Pipeline parallelism hangs or misreads activations under autocast or bias=false",
     example="At PP=2 with pipeline_dtype=bfloat16, a stage that outputs float32 1, 2, 3, 4 aborts "
     "the next stage on gloo. It should receive 1, 2, 3, 4.",
-    targets=[Target(wrap, *COMMUNICATE, innermost=True)],
+    checkpoints="A job that hung or aborted has left sound checkpoints. If it ran on, they "
+    "still load, but hold weights trained on misread activations.",
     affected={"megatron-core": Releases("0.3")},
-    bug=NEMO_HANG,
-    upstream="pending",
-    trigger="pipeline_model_parallel_size > 1 and depends('a stage whose output is not of "
-    "pipeline_dtype')",
+    triggers=[
+        When(
+            "pipeline_model_parallel_size > 1",
+            only_if="a stage's output is not of pipeline_dtype, as under autocast",
+        )
+    ],
+    targets=[Target(wrap, *COMMUNICATE, innermost=True)],
+    report=NEMO_HANG,
 )

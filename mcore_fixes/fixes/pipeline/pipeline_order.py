@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM, in_torch_distributed
 from ._messages import P2P
 
@@ -113,9 +113,18 @@ def _came_back_crossed(received: Any, noted: _Exchange) -> bool:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="Wrong losses and gradients with interleaving and batched messages at PP=2",
     example="Four chunks y = w*x + 1 with w = 2, 3, 4, 5 on inputs 1, 2, 3, 4 give losses 206, "
     "326, 426, 546. They should be 206, 326, 446, 566.",
+    checkpoints="Existing checkpoints still load, but hold weights that were trained with "
+    "activations and gradients swapped.",
+    affected={"megatron-core": Releases("0.8", fixed_in="0.20")},
+    requires="pipeline_model_parallel_size == 2 and virtual_pipeline_model_parallel_size",
+    triggers=[
+        When("batch_p2p_comm"),
+        When("variable_seq_lengths", only_if="the sequences differ in length"),
+    ],
     targets=[
         Target(
             wrap_exchange,
@@ -124,9 +133,5 @@ FIX = Fix(
         ),
         Target(wrap_batch, *in_torch_distributed("batch_isend_irecv(p2p_op_list)")),
     ],
-    affected={"megatron-core": Releases("0.8", "0.19")},
-    bug=f"{MEGATRON_LM}/issues/1450",
-    upstream="fixed in megatron-core 0.20",
-    trigger="pipeline_model_parallel_size == 2 and virtual_pipeline_model_parallel_size and "
-    "(batch_p2p_comm or variable_seq_lengths and depends('sequences of unequal length'))",
+    report=f"{MEGATRON_LM}/issues/1450",
 )

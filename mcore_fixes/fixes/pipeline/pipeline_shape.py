@@ -16,7 +16,7 @@ from typing import Any
 
 from ...engine import layers
 from ...engine.gate import acts, inspection, stand_back
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import SCHEDULES
 from ._messages import COMMUNICATE, P2P
 
@@ -159,14 +159,26 @@ def _may_be_meant(tensor: Any, posted: Any) -> bool:
 
 def _is_patched(holder: Any) -> bool:
     shaping = (name for name in dir(holder) if name.startswith(SHAPING))
-    return any(layers.is_foreign(inspect.getattr_static(holder, name)) for name in shaping)
+    return any(
+        layers.is_changed_by_others(inspect.getattr_static(holder, name)) for name in shaping
+    )
 
 
 FIX = Fix(
     id=ID,
+    damage=Damage.HANG,
     symptom="A pipeline hangs or passes on garbage after a short batch or with packed sequences",
     example="At PP=2, a stage outputs shape (2, 1, 4) where the next one posts (2, 2, 4), and "
     "sends it. It should raise an error that names both shapes.",
+    checkpoints="A job that hung or aborted has left sound checkpoints. If it ran on, they "
+    "still load, but hold weights trained on misread activations.",
+    affected={"megatron-core": Releases("0.5")},
+    triggers=[
+        When(
+            "pipeline_model_parallel_size > 1 and not variable_seq_lengths",
+            only_if="a batch has another shape than the configured one",
+        )
+    ],
     targets=[
         Target(wrap_communicate, *COMMUNICATE),
         Target(wrap_interleaved, f"{PIPELINING}_with_interleaving(*, forward_only)"),
@@ -174,10 +186,5 @@ FIX = Fix(
         Target(wrap_get_tensor_shapes, f"{SCHEDULES}:get_tensor_shapes()"),
         Target(wrap_forward_step, f"{SCHEDULES}:forward_step()"),
     ],
-    affected={"megatron-core": Releases("0.5")},
-    bug=None,
-    upstream="pending",
     every_rank=False,
-    trigger="pipeline_model_parallel_size > 1 and not variable_seq_lengths and depends('a batch "
-    "of another shape than configured')",
 )

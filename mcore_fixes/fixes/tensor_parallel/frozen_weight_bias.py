@@ -11,7 +11,7 @@ from typing import Any
 
 from ...engine import layers
 from ...engine.gate import acts, inspection
-from ...fix import CannotWrap, Fix, Function, Place, Releases, Target
+from ...fix import CannotWrap, Damage, Fix, Function, Place, Releases, Target, When
 from .._upstream import LAYERS
 
 ID = "frozen-weight-bias"
@@ -21,7 +21,7 @@ BIAS = 2  # after the input and the weight
 
 def wrap(original: Function) -> Function:
     function = sys.modules[LAYERS].LinearWithFrozenWeight
-    if not layers.takes(function.forward, FORWARD, function):
+    if not layers.has_parameters(function.forward, FORWARD, function):
         raise CannotWrap("the bias is not the third input of its forward pass")
 
     def backward(ctx: Any, grad_output: Any, *more: Any, **kwargs: Any) -> Any:
@@ -43,13 +43,17 @@ def _lacks_the_bias(ctx: Any, grads: Any) -> bool:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="bias.grad is None in a ColumnParallelLinear whose weight is frozen",
     example="ColumnParallelLinear(4, 2) with a frozen weight, on ones of shape (3, 1, 4), summed, "
     "leaves bias.grad None. It should be 3, 3.",
-    targets=[Target(wrap, f"{LAYERS}:LinearWithFrozenWeight.backward(ctx, grad_output)")],
+    checkpoints="In checkpoints from an affected run, those biases were never updated.",
     affected={"megatron-core": Releases("0.5")},
-    bug=None,
-    upstream="pending",
-    trigger="add_bias_linear and depends('a frozen weight next to a trainable bias, in the local "
-    "layers')",
+    triggers=[
+        When(
+            "add_bias_linear",
+            only_if="one of Megatron's local layers has a frozen weight and a trainable bias",
+        )
+    ],
+    targets=[Target(wrap, f"{LAYERS}:LinearWithFrozenWeight.backward(ctx, grad_output)")],
 )

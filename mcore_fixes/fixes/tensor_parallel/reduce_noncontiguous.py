@@ -11,7 +11,7 @@ from typing import Any
 
 from ...engine import layers
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, NotNeeded, Releases, Target
+from ...fix import Damage, Fix, Function, NotNeeded, Releases, Target, When
 from .._backends import SilentGroup
 from .._tensors import needs_copy
 from .._upstream import MEGATRON_LM
@@ -21,7 +21,7 @@ ID = "reduce-noncontiguous"
 
 def wrap(original: Function) -> Function:
     if _returns_the_reduced_copy(original):
-        raise NotNeeded("already returns the contiguous copy that it reduced")
+        raise NotNeeded("_reduce already returns the contiguous copy that it reduced.")
 
     def _reduce(input_: Any, *args: Any, **kwargs: Any) -> Any:
         if _loses_its_sum(input_, args[0] if args else kwargs.get("group")) and acts(
@@ -47,7 +47,7 @@ def _loses_its_sum(tensor: Any, group: Any) -> bool:
 
 def _returns_the_reduced_copy(original: Function) -> bool:
     """Probe with a group that sends nothing. The wrapper would be harmless, but cry wolf."""
-    if layers.is_upstreams(original):  # other people's code may use a real group instead
+    if layers.is_from_upstream(original):  # other people's code may use a real group instead
         with suppress(Exception):
             import torch
 
@@ -58,14 +58,20 @@ def _returns_the_reduced_copy(original: Function) -> bool:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="A tensor-parallel all-reduce of a non-contiguous tensor returns it unreduced",
     example="At TP=2, [[1,2,3,4],[5,6,7,8]].t() on rank 0 and ten times that on rank 1 come back "
     "unchanged. Both ranks should get [[11,55],[22,66],[33,77],[44,88]].",
+    checkpoints="Existing checkpoints still load, but hold weights trained with this bug. "
+    "Weights that the TP ranks should share may have drifted apart.",
+    affected={"megatron-core": Releases("0.8", fixed_in="0.19")},
+    triggers=[
+        When(
+            "tensor_model_parallel_size > 1",
+            only_if="the model all-reduces a non-contiguous tensor",
+        )
+    ],
     targets=[Target(wrap, "megatron.core.tensor_parallel.mappings:_reduce(input_)")],
-    affected={"megatron-core": Releases("0.8", "0.18")},
-    bug=f"{MEGATRON_LM}/pull/5338",
-    upstream="fixed in megatron-core 0.19",
+    report=f"{MEGATRON_LM}/pull/5338",
     upstream_commit="60f338a9cd328e71b272c42d6723ebeabb51fef3",
-    trigger="tensor_model_parallel_size > 1 and depends('a model that reduces a non-contiguous "
-    "tensor')",
 )

@@ -12,7 +12,7 @@ import inspect
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import TE_LAYERS
 
 ID = "frozen-input-recompute"
@@ -100,9 +100,18 @@ _TELLING = ("self", "start", "end")
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="No layer trains with frozen embeddings and recompute, as in LoRA",
     example="With a frozen input and full recompute, 0 of a block's 2 layers get a gradient. "
     "Both should.",
+    checkpoints="In checkpoints from an affected run, the recomputed layers were never updated.",
+    affected={"megatron-core": Releases("0.8")},
+    triggers=[
+        When(
+            "recompute_granularity",
+            only_if="the embeddings are frozen under layers that train, as in LoRA",
+        )
+    ],
     targets=[
         Target(
             wrap_plain,
@@ -128,10 +137,4 @@ FIX = Fix(
             optional=True,
         ),
     ],
-    affected={"megatron-core": Releases("0.8")},
-    bug=None,
-    upstream="pending",
-    checkpoints="an affected run's hold the recomputed layers untrained",
-    trigger="recompute_granularity and depends('frozen embeddings under layers that train, as in "
-    "LoRA')",
 )

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...engine.gate import acts, inspection
-from ...fix import Fix, Function, Releases, Target
+from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 
 ID = "mla-tp-gradients"
@@ -112,9 +112,20 @@ def _without_whole_norms(model: Any, config: Any) -> Any:
 
 FIX = Fix(
     id=ID,
+    damage=Damage.WRONG_GRADIENTS,
     symptom="Multi-latent attention gets wrong gradients at TP>1",
     example="At TP=2, the gradient of the rotary key's projection is 0.5 of the sum over all "
     "heads. It should be equal.",
+    checkpoints="Existing checkpoints still load, but hold weights trained with this bug. "
+    "Without sequence parallelism, the TP ranks' replicas of a duplicated down projection "
+    "drifted apart, and a checkpoint keeps only the first rank's.",
+    affected={"megatron-core": Releases("0.11")},
+    requires="multi_latent_attention and tensor_model_parallel_size > 1",
+    triggers=[
+        When("not sequence_parallel"),
+        When("transformer_impl == 'local'"),
+        When(releases=Releases(fixed_in="0.14")),
+    ],
     targets=[
         Target(
             wrap_projections,
@@ -127,10 +138,6 @@ FIX = Fix(
             f"{FINALIZE}:_allreduce_layernorm_grads(model, config)",
         ),
     ],
-    affected={"megatron-core": Releases("0.11")},
-    bug=f"{MEGATRON_LM}/issues/1699",
-    upstream="pending",
-    limit="the experimental absorbed MLA is left as it is",
-    trigger="multi_latent_attention and tensor_model_parallel_size > 1 and (not sequence_parallel "
-    "or transformer_impl == 'local' or release('0.11', '0.13'))",
+    report=f"{MEGATRON_LM}/issues/1699",
+    limit="The experimental absorbed MLA is not cured.",
 )

@@ -31,8 +31,7 @@ def plain(tensor: Any) -> Any:
 
 def parameters_of(function: Any, name: str) -> Any:
     """Of upstream's function, also where other code has wrapped it."""
-    own = next(layers.namesakes(function, name), layers.Held(function))
-    return inspect.signature(own.value).parameters
+    return inspect.signature(layers.look_beneath(function, name)).parameters
 
 
 def first_wrong(seen: list[Any], right: Any) -> Any:
