@@ -9,7 +9,6 @@ The tests of opt-in fixes need MCORE_FIXES_ENABLE=all.
 from __future__ import annotations
 
 import argparse
-import hashlib
 import importlib
 import json
 import os
@@ -19,15 +18,17 @@ import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any
 
 import pytest
 
 from mcore_fixes import verify
 from mcore_fixes.bundle import export
 from mcore_fixes.engine import registry
-from mcore_fixes.verify.launch import VALUE, launch
+from mcore_fixes.verify.launch import VALUE, Result, launch
 from mcore_fixes.verify.placement import ON_GLOO, NoBackend, Placement
+
+from .digests import Digests
 
 RANKS = 4
 DEADLINES = {"gloo": 120.0, "nccl": 600.0}  # for one file; NCCL is slow to build communicators
@@ -39,39 +40,6 @@ class Tally:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.failure = ""
-        self.bits: dict[str, str] = {}
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_call(self, item: Any) -> Iterator[None]:
-        """Keep a digest of every tensor that the test itself compares or reads."""
-        import torch
-
-        digest = hashlib.sha256()
-
-        def note(value: Any) -> None:
-            if isinstance(value, torch.Tensor):
-                digest.update(repr((value.dtype, value.shape)).encode())
-                digest.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
-            elif isinstance(value, (dict, list, tuple)):
-                for part in value.values() if isinstance(value, dict) else value:
-                    note(part)
-
-        def noting(function: Any) -> Any:
-            def noted(*args: Any, **kwargs: Any) -> Any:
-                if sys._getframe(1).f_globals["__name__"] == item.module.__name__:
-                    note(args)
-                return function(*args, **kwargs)
-
-            return noted
-
-        readers = {torch: "equal", torch.testing: "assert_close", torch.Tensor: "item tolist"}
-        torch.manual_seed(0)
-        with pytest.MonkeyPatch.context() as patch:
-            for holder, names in readers.items():
-                for name in names.split():
-                    patch.setattr(holder, name, noting(getattr(holder, name)))
-            yield
-        self.bits[item.nodeid.partition("::")[2]] = digest.hexdigest()[:8]
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.when == "call" or not report.passed:
@@ -89,12 +57,27 @@ class Tally:
 def run_pytest(arguments: list[str]) -> dict[str, Any]:
     import torch.distributed as dist
 
-    tally = Tally()
+    tally, digests = Tally(), Digests()
     quiet = ["--no-header", "-qq"] if dist.get_rank() else ["-q"]
-    code = pytest.main(["-x", "-p", "no:cacheprovider", "--tb=short", *quiet, *arguments], [tally])
+    options = ["-x", "-p", "no:cacheprovider", "--tb=short", *quiet, *Digests.OPTIONS]
+    code = pytest.main([*options, *arguments], [tally, digests])
     if code or not tally.counts["passed"]:
         raise RuntimeError(tally.failure or f"no test passed (pytest's exit status: {code})")
-    return {**tally.counts, "bits": tally.bits}
+    return {**tally.counts, "bits": digests.by_test}
+
+
+def summarize(results: list[Result]) -> dict[str, Any]:
+    """One file's outcome, from what its ranks say."""
+    failures = sorted({result.content for result in results if result.kind != VALUE})
+    if failures:
+        return {"failures": failures}
+    by_rank = [result.content["bits"] for result in results]
+    tests = dict.fromkeys(test for rank in by_rank for test in rank)
+    bits = {test: " ".join(rank.get(test) or "-" for rank in by_rank) for test in tests}
+    empty = [test for test in tests if not any(rank.get(test) for rank in by_rank)]
+    if empty:
+        return {"failures": [f"no value was compared, so its bits prove nothing: {empty}"]}
+    return {**results[0].content, "bits": bits}
 
 
 def load(files: list[str]) -> None:
@@ -144,12 +127,7 @@ def main() -> int:
             work = partial(run_pytest, [file, "-k", arguments.k])
             start = time.monotonic()
             results = launch(meet, work, placement.seats(RANKS, folder), deadline, method)
-            failures = sorted({result.content for result in results if result.kind != VALUE})
-            outcome: dict[str, Any] = {"failures": failures}
-            if not failures:
-                ranks = [result.content["bits"] for result in results]
-                bits = {test: " ".join(rank.get(test, "") for rank in ranks) for test in ranks[0]}
-                outcome = {**results[0].content, "bits": bits}
+            outcome = summarize(results)
             report[Path(file).name] = {**outcome, "seconds": round(time.monotonic() - start, 1)}
     print(placement.remark or "")
     for file, outcome in report.items():

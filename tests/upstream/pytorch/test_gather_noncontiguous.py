@@ -49,6 +49,7 @@ def test_contiguous_call_returns_the_backends_own_handle():
     work = dist.gather(tensor, listed, async_op=True)
     work.wait()
     views.assert_is_the_backends_own(work)
+    assert all(torch.equal(slot, tensor) for slot in listed or [])
 
 
 def test_bad_arguments_get_torchs_own_error():

@@ -25,6 +25,7 @@ def validate(package, mesh, local_rows, rows, placements=None):
     placements = placements or [Shard(0)]
     dtensor = DTensor.from_local(local, mesh, placements, shape=(rows, 3), stride=(3, 1))
     importlib.import_module(f'{package}.uneven_dtensor').validate_uneven_dtensor(dtensor)
+    return dtensor
 
 
 @pytest.mark.parametrize('package', PACKAGES)
@@ -41,7 +42,8 @@ class TestRealWorld:
 
     def test_fake_subgroup(self, package):
         mesh = DeviceMesh.from_group(dist.new_group(backend='fake'), DEVICE)
-        validate(package, mesh, Utils.rank + 1, sum(range(1, Utils.world_size + 1)))
+        passed = validate(package, mesh, Utils.rank + 1, sum(range(1, Utils.world_size + 1)))
+        assert passed.to_local().shape == (Utils.rank + 1, 3)
 
     def test_real_shards_next_to_fake_replicas_stay_strict(self, package):
         alone, _ = dist.new_subgroups(1, backend='fake')

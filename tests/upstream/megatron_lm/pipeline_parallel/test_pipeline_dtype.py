@@ -181,10 +181,10 @@ class TestPipelineDtype:
         gc.collect()
         [(dtype, buffer)] = sent
         assert dtype == torch.bfloat16
-        assert buffer() is not None
-        assert {type(h) for h in (handles.values() if isinstance(handles, dict) else handles)} == {
-            Handle
-        }
+        is_alive = buffer() is not None  # In an assertion, pytest would keep it alive.
+        assert is_alive
+        kinds = {type(h) for h in (handles.values() if isinstance(handles, dict) else handles)}
+        assert kinds == {Handle}
         del handles
         assert buffer() is None
 
