@@ -4,11 +4,20 @@ from __future__ import annotations
 
 MEGATRON_LM = "https://github.com/NVIDIA/Megatron-LM"
 GPT_DATASET = "megatron.core.datasets.gpt_dataset"
+MTP = "megatron.core.transformer.multi_token_prediction"
 OPTIMIZER = "megatron.core.optimizer.optimizer"
 SHARDED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
+GROUPED_MLP = "megatron.core.transformer.moe.experts:GroupedMLP"
 LAYERS = "megatron.core.tensor_parallel.layers"
+PARALLEL_STATE = "megatron.core.parallel_state"
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 TE_LAYERS = "megatron.core.extensions.transformer_engine"
+
+NO_LOAD_OPTIM = (
+    "--no-load-optim resumes from the weights alone, but also restarts the learning-rate schedule. "
+    "To keep the schedule, call opt_param_scheduler.step(increment=args.consumed_train_samples) "
+    "after loading."
+)
 
 
 def in_torch_distributed(call: str) -> tuple[str, str]:

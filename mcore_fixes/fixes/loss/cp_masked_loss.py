@@ -6,53 +6,51 @@ the mean count instead, which takes one scalar all-reduce. Equal counts stay as 
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ...engine.gate import acts, inspection
-from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, When
-from .._calls import argument
-from .._step import TRUE_COUNT, adjusting_the_loss, step_target
+from ...engine.gate import never_raises, should_fix_uncounted
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Releases, When
+from .._step import LossOutput, Step
+from .._step_wrapper import STEP_TARGET
 from .._upstream import MEGATRON_LM
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 ID = "cp-masked-loss"
 
 
-def wrap(original: Function) -> Function:
-    model_at = 2 if original.__name__ == "forward_step" else 0
-
-    def adjust(outputs: Any, config: Any, args: Any, kwargs: Any) -> Any:
-        loss, tokens, report = outputs
-        group = _group(loss, config, argument(args, kwargs, model_at, "model"))
-        # Whether the counts differ is known only on the device, so there is nothing to count.
-        if group is None or not acts(ID, None):
-            return None
-        return (*_with_mean_count(loss, tokens, group), report)
-
-    return adjusting_the_loss(original, adjust)
-
-
-@inspection(ID)
-def _group(loss: Any, config: Any, model: Any) -> Any:
-    from megatron.core import parallel_state
-
-    if config.context_parallel_size == 1 or not loss.requires_grad:
-        return None
-    while not hasattr(model, "pg_collection") and hasattr(model, "module"):
-        model = model.module
-    own = getattr(getattr(model, "pg_collection", None), "cp", None)
-    return own or parallel_state.get_context_parallel_group()
-
-
-def _with_mean_count(loss: Any, tokens: Any, group: Any) -> tuple[Any, Any]:
-    """The schedule wants a whole number, so the loss is scaled by as much as we round up."""
+def average_tokens_over_cp(step: Step, output: LossOutput) -> LossOutput:
     import torch
 
-    tokens = torch.as_tensor(getattr(tokens, TRUE_COUNT, tokens), device=loss.device)
-    total = tokens.to(torch.float64, copy=True)
-    torch.distributed.all_reduce(total, group=group)
-    mean = torch.where(total > 0, total / group.size(), 1.0)
-    count = mean if tokens.is_floating_point() else mean.ceil()
-    return loss * (count / mean).to(loss.dtype), count.to(tokens.dtype)
+    cp_group = _find_cp_group(step, output)
+    # Only the device knows whether the counts differ.
+    if cp_group is None or not should_fix_uncounted(ID):
+        return output
+    num_tokens = torch.as_tensor(output.num_tokens, device=output.loss.device)
+    total = num_tokens.to(torch.float64, copy=True)
+    torch.distributed.all_reduce(total, group=cp_group)
+    mean = torch.where(total > 0, total / cp_group.size(), 1.0)
+    # The schedule wants a whole number, so the loss is scaled up by as much as we round up.
+    divisor = mean if num_tokens.is_floating_point() else mean.ceil()
+    loss = output.loss * (divisor / mean).to(output.loss.dtype)
+    return LossOutput(loss, divisor.to(num_tokens.dtype), output.metrics)
+
+
+@never_raises(ID)
+def _find_cp_group(step: Step, output: LossOutput) -> ProcessGroup | None:
+    """None unless each of several CP ranks is about to divide a training loss by its own count."""
+    from megatron.core import parallel_state
+
+    if step.config.calculate_per_token_loss or step.config.context_parallel_size == 1:
+        return None
+    if not output.loss.requires_grad:
+        return None
+    model = step.arguments.get("model")
+    while not hasattr(model, "pg_collection") and hasattr(model, "module"):
+        model = model.module
+    group: ProcessGroup | None = getattr(getattr(model, "pg_collection", None), "cp", None)
+    return group or parallel_state.get_context_parallel_group()
 
 
 FIX = Fix(
@@ -69,7 +67,7 @@ FIX = Fix(
             only_if="the loss mask is uneven over the sequence",
         )
     ],
-    targets=[step_target(wrap)],
+    targets=[STEP_TARGET],
     report=f"{MEGATRON_LM}/issues/7452",
     opt_in=True,
     observable=False,

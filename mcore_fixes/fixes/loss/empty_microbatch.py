@@ -1,80 +1,71 @@
 """A microbatch, a CP rank or an MTP head without one valid token makes every gradient NaN.
 
-Its loss, 0, is divided by its count of tokens, also 0. Where a dry run shows that the installed
-code does so, we hand it 1 for a count of 0. That happens on the device, without synchronising,
-and the backward pass still runs.
+Its loss, 0, is divided by its count of tokens, also 0. We hand Megatron a count above 0 instead.
+That happens on the device, without a sync, and the backward pass still runs.
 """
 
 from __future__ import annotations
 
-import functools
-import inspect
-import sys
 from typing import Any
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix_uncounted
 from ...fix import Damage, Fix, Function, Releases, Target, When
-from .._step import TRUE_COUNT, adjusting_the_loss, dry_step, step_target
-from .._upstream import MEGATRON_LM
-from ._mtp import MTP, dry_run
+from .._step import LossOutput, Step
+from .._step_wrapper import STEP_TARGET
+from .._upstream import MEGATRON_LM, MTP
 
 ID = "empty-microbatch"
 MAIN_LOSS_DIVIDES_BY_ZERO = Releases(fixed_in="0.15")
+# Safe to divide by, and too small to change the sum if a trainer adds up the ranks' counts.
+ALMOST_ZERO = 2.0**-60
+
+_probed: dict[object, bool] = {}
 
 
-def _at_least_one(count: Any) -> Any:
-    """Not a clamp, which would change a sum of weights below 1."""
+def avoid_zero_tokens(step: Step, output: LossOutput) -> LossOutput:
+    if _divides_by_zero(step, output) and should_fix_uncounted(ID):
+        # Not a clamp, which would change a sum of weights below 1.
+        return output._replace(num_tokens=output.num_tokens + (output.num_tokens == 0))
+    return output
+
+
+@never_raises(ID)
+def _divides_by_zero(step: Step, output: LossOutput) -> bool:
+    """Code that averages the count over CP itself, as cp-masked-loss's patch, needs the real 0."""
     import torch
 
-    raised = torch.as_tensor(count + (count == 0))
-    setattr(raised, TRUE_COUNT, count)
-    return raised
+    if step.config.calculate_per_token_loss:
+        return False
+    if not MAIN_LOSS_DIVIDES_BY_ZERO.include_installed("megatron-core"):
+        return False
+    is_training = output.loss.requires_grad
+    case = step.function, step.config.context_parallel_size, is_training
+    if case not in _probed:
+        loss = torch.zeros((), device="cpu", requires_grad=is_training).clone()
+        no_tokens = torch.zeros((), device="cpu", dtype=torch.int)
+        scaled = step.probe(LossOutput(loss, no_tokens, None), num_moe_experts=None)
+        _probed[case] = bool(scaled.isnan())
+    return _probed[case]
 
 
-def wrap_step(original: Function) -> Function:
-    found: list[bool] = []
+def wrap_roll_tensor(original: Function) -> Function:
+    """It returns the rolled loss mask and its sum, which MTP divides a masked loss by."""
 
-    @inspection(ID)
-    def divides_by_zero(args: Any, kwargs: Any) -> bool:
-        import torch
-
-        if not found:
-            given = inspect.signature(original).bind(*args, **kwargs).arguments
-            none = torch.zeros((), dtype=torch.int, device="cpu")
-            dense = {"num_moe_experts": None, "_hybrid_has_moe_layers": False}
-            found.append(bool(dry_step(original, given, none, **dense).isnan()))
-        return found[0]
-
-    def adjust(outputs: Any, config: Any, args: Any, kwargs: Any) -> Any:
-        if divides_by_zero(args, kwargs) and acts(ID, None):
-            return outputs[0], _at_least_one(outputs[1]), outputs[2]
-        return None
-
-    return adjusting_the_loss(original, adjust)
-
-
-@functools.lru_cache(maxsize=None)
-def _mtp_divides_by_zero() -> bool:
-    process = vars(sys.modules[MTP]).get("process_mtp_loss")
-    if process is None:  # its predecessors use the count for that division alone
-        return True
-    gradient, asks_the_group = dry_run(process, 0.0)
-    return not asks_the_group and bool(gradient.isnan())
-
-
-@inspection(ID)
-def _is_a_divisor(result: Any) -> bool:
-    return isinstance(result, tuple) and result[1] is not None and _mtp_divides_by_zero()
-
-
-def wrap_roll(original: Function) -> Function:
     def roll_tensor(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)  # the rolled mask, and its sum
-        if _is_a_divisor(result) and acts(ID, None):
-            return result[0], _at_least_one(result[1])
+        result = original(*args, **kwargs)
+        if _has_count(result) and should_fix_uncounted(ID):
+            rolled, count = result
+            return rolled, count + (count == 0) * ALMOST_ZERO
         return result
 
     return roll_tensor
+
+
+@never_raises(ID)
+def _has_count(result: object) -> bool:
+    import torch
+
+    return isinstance(result, tuple) and len(result) == 2 and torch.is_tensor(result[1])
 
 
 FIX = Fix(
@@ -95,8 +86,8 @@ FIX = Fix(
         When("mtp_num_layers", only_if="all tokens of a microbatch or of a CP rank are masked"),
     ],
     targets=[
-        step_target(wrap_step),
-        Target(wrap_roll, f"{MTP}:roll_tensor(tensor)", optional=True, innermost=True),
+        STEP_TARGET,
+        Target(wrap_roll_tensor, f"{MTP}:roll_tensor(tensor)", optional=True, innermost=True),
     ],
     report=f"{MEGATRON_LM}/pull/3396",
     upstream_commit="d7500d4d2a816184ad554432a18cc3018f4b2a97",

@@ -9,92 +9,112 @@ from __future__ import annotations
 
 import inspect
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection
+from ...engine import layers
+from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, NotNeeded, Releases, Target, When
+from .._calls import Arguments
 from .._upstream import MEGATRON_LM
-from ._router_losses import ROUTER
+from ._router import ROUTER
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+    from megatron.core.transformer.moe.router import TopKRouter
 
 ID = "expert-bias-counts"
 BIAS_COUNTED_IN_16_BITS = Releases(fixed_in="0.20")
 MASKS_THE_EXPERTS = Releases("0.16", fixed_in="0.20")
 COUNTERS = ("local_tokens_per_expert", "global_tokens_per_expert", "ga_steps")
+NARROW_COUNTERS = (
+    "The router counts tokens in 16 bits, which round the counts. The fix makes its counters fp32."
+)
+WRONG_MASKING = (
+    "Megatron applies the padding mask to the experts instead of the tokens as it counts for the "
+    "expert bias. The fix applies it to the tokens."
+)
 
 
 def wrap_cast(original: Function) -> Function:
     """Early, since a CUDA graph that captured the widening would start each replay afresh."""
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Module, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        _widen(_narrow_counters(self, True))
+        counters = _find_narrow_counters(self, recurse=True)
+        if counters and should_fix(ID, NARROW_COUNTERS):
+            _widen(counters)
 
     return __init__
 
 
 def wrap_forward(original: Function) -> Function:
     """For trainers that cast the model themselves."""
+    import torch
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _widen(_narrow_counters(self, False))
+    widen_eagerly = torch.compiler.disable(_widen)  # a compiled graph cannot change a dtype
+
+    def forward(self: TopKRouter, *args: Any, **kwargs: Any) -> Any:
+        counters = _find_narrow_counters(self, recurse=False)
+        if counters and should_fix(ID, NARROW_COUNTERS):
+            widen_eagerly(counters)
         return original(self, *args, **kwargs)
 
     return forward
 
 
-@inspection(ID)
-def _narrow_counters(model: Any, recurse: bool) -> list[Any]:
+@never_raises(ID)
+def _find_narrow_counters(model: Module, recurse: bool) -> list[Tensor]:
     modules = model.modules() if recurse else [model]
-    found = [module._buffers.get(name) for module in modules for name in COUNTERS]
-    return [each for each in found if each is not None and each.element_size() < 4]
+    counters = [module._buffers.get(name) for module in modules for name in COUNTERS]
+    return [each for each in counters if each is not None and each.element_size() < 4]
 
 
-def _widen(counters: list[Any] | None) -> None:
-    if counters and acts(ID, "the router counted tokens in 16 bits; widened its counters"):
-        for counter in counters:
-            counter.data = counter.data.float()
+def _widen(counters: list[Tensor]) -> None:
+    for counter in counters:
+        counter.data = counter.data.float()
 
 
 def wrap_counting(original: Function) -> Function:
-    if _masks_the_tokens(inspect.unwrap(original)):  # without compiling it
-        raise NotNeeded("already masks the tokens")
+    if not MASKS_THE_EXPERTS.include_installed("megatron-core") or _masks_the_tokens(original):
+        raise NotNeeded("_apply_expert_bias applies the padding mask to the tokens.")
 
-    def _apply_expert_bias(self: Any, routing_map: Any, *args: Any, **kwargs: Any) -> Any:
-        mask: Any = args[0] if args else kwargs.get("padding_mask")
-        if _counts_with_a_mask(self, routing_map, mask) and acts(
-            ID, "the padding mask was to be spread over the experts; applied it to the tokens"
-        ):
-            routing_map = routing_map & ~mask.unsqueeze(-1)
-            args, kwargs = (
-                ((None, *args[1:]), kwargs) if args else ((), {**kwargs, "padding_mask": None})
-            )
-        return original(self, routing_map, *args, **kwargs)
+    def _apply_expert_bias(self: TopKRouter, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(("routing_map", "padding_mask"), args, kwargs)
+        routing_map, padding_mask = arguments.get("routing_map"), arguments.get("padding_mask")
+        if _counts_with_a_mask(self, routing_map, padding_mask) and should_fix(ID, WRONG_MASKING):
+            arguments["routing_map"] = routing_map & ~padding_mask.unsqueeze(-1)
+            arguments["padding_mask"] = None
+            return arguments.pass_to(partial(original, self))
+        return original(self, *args, **kwargs)
 
     return _apply_expert_bias
 
 
-@inspection(ID)
-def _counts_with_a_mask(router: Any, routing_map: Any, mask: Any) -> bool:
+@never_raises(ID)
+def _counts_with_a_mask(router: TopKRouter, routing_map: Tensor, mask: Tensor | None) -> bool:
     import torch
 
-    is_counting = mask is not None and router.enable_expert_bias and torch.is_grad_enabled()
-    return bool(
-        is_counting and routing_map.dtype == torch.bool and mask.shape == (len(routing_map),)
-    )
+    if mask is None or not router.enable_expert_bias or not torch.is_grad_enabled():
+        return False
+    return routing_map.dtype == torch.bool and mask.shape == (len(routing_map),)
 
 
-def _masks_the_tokens(count: Function) -> bool:
-    with suppress(Exception):
-        import torch
+def _masks_the_tokens(apply_expert_bias: Function) -> bool:
+    """Probes upstream's own function, without a trainer's wrappers and without compiling it."""
+    import torch
 
-        with torch.enable_grad(), torch.device("cpu"):
-            router = SimpleNamespace(
-                enable_expert_bias=True, local_tokens_per_expert=torch.zeros(2)
-            )
-            count(router, torch.ones(2, 2).bool(), torch.tensor([False, True]))
-            return bool(router.local_tokens_per_expert.tolist() == [1, 1])
-    return False
+    upstream = inspect.unwrap(layers.look_beneath(apply_expert_bias, "_apply_expert_bias"))
+    counts = torch.zeros(2, device="cpu")
+    router = SimpleNamespace(enable_expert_bias=True, local_tokens_per_expert=counts)
+    routing_map = torch.ones(2, 2, dtype=torch.bool, device="cpu")
+    with suppress(Exception), torch.enable_grad():
+        if layers.is_from_upstream(upstream):
+            upstream(router, routing_map, torch.tensor([False, True], device="cpu"))
+    return counts.tolist() == [1, 1]
 
 
 FIX = Fix(

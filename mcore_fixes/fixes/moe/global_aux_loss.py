@@ -1,106 +1,192 @@
-"""`global_aux_loss` is too weak by the DP size, and wrong after micro batches of unequal size.
+"""`global_aux_loss` is too weak by the DP size, and wrong after microbatches of unequal size.
 
 Each rank's loss is already its share of the whole, and averaging the gradients over DP divides it
-again. The running share of each expert is also divided by the tokens of the current micro batch,
+again. The running share of each expert is also divided by the tokens of the current microbatch,
 not by their running mean. We probe for both, and correct the loss as it is attached.
 """
 
 from __future__ import annotations
 
-import inspect
-import threading
 from fractions import Fraction
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import (
+    is_on,
+    is_watching,
+    never_raises,
+    run_while_tracing,
+    should_fix,
+    should_fix_uncounted,
+    warn_left_alone,
+)
 from ...fix import Damage, Fix, Function, Releases, Target, When
+from .._calls import Arguments, parameter_names
+from .._compiling import never_compiled
 from .._upstream import MEGATRON_LM
-from . import _router_losses as losses
-from ._router_losses import ROUTER, missing_factor, once, stand_in, state
+from ._router import (
+    PROBE_TARGET,
+    ROUTER,
+    copy_for_probe,
+    make_even_inputs,
+    may_use,
+    measure_missing_factor,
+    probing,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron.core.transformer.moe.router import TopKRouter
 
 ID = "global-aux-loss"
 ATTACH = "attach_and_log_load_balancing_loss(self, activation, aux_loss_coeff, aux_loss)"
-_call = threading.local()  # its `correct` is for the loss that is about to be attached
+PROBER = "_mcore_fixes_global_aux_loss_prober"  # the router's attribute
+NO_BUG = (1, False)
+
+
+class Prober:
+    """One for each router. torch.compile can call its method outside the graph, as it traces."""
+
+    def __init__(self, router: TopKRouter) -> None:
+        self.router = router
+        self.found: dict[bool, tuple[int, bool]] = {}
+        # What is wrong with the loss that is about to be attached:
+        self.routed_before: Tensor | None = None  # the router's count before this microbatch
+        self.missing_factor = 1
+        self.assumes_equal_sizes = False
+        self.is_padded = False
+
+    @never_compiled
+    def find_bugs(self, is_padded: bool) -> tuple[int, bool]:
+        """The factor that the gradient lacks, and whether equal microbatches are assumed."""
+        return _find_bugs(self, is_padded) or NO_BUG
+
+
+def wrap_init(original: Function) -> Function:
+    def __init__(self: TopKRouter, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        getattr(self, "__dict__", {})[PROBER] = Prober(self)
+
+    return __init__
 
 
 def wrap_loss(original: Function) -> Function:
-    def _apply_global_aux_loss(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if state.seen is not None:  # a probe, which may be another fix's inside our own call
+    names = parameter_names(original)[1:]
+
+    def _apply_global_aux_loss(self: TopKRouter, *args: Any, **kwargs: Any) -> Any:
+        if probing.is_running or not _has_counter(self) or not is_watching(ID):
             return original(self, *args, **kwargs)
-        is_padded = bool(kwargs.get("with_padding_mask"))
-        faults = _faults(self, is_padded)
-        if faults and acts(ID, _message(faults[0])):
-            before = self.global_tokens_per_expert.double().sum()
-            _call.correct = partial(_corrections, self, before, is_padded, *faults)
+        is_padded = bool(Arguments(names, args, kwargs).get("with_padding_mask"))
+        if not hasattr(self, PROBER):  # it was built before the plugin was imported
+            setattr(self, PROBER, Prober(self))
+        prober: Prober = getattr(self, PROBER)
+        missing_factor, assumes_equal_sizes = prober.find_bugs(is_padded)
+        if not _should_correct(missing_factor, assumes_equal_sizes):
+            return original(self, *args, **kwargs)
+
+        prober.routed_before = self.global_tokens_per_expert.double().sum()
+        prober.missing_factor = missing_factor
+        prober.assumes_equal_sizes = assumes_equal_sizes
+        prober.is_padded = is_padded
         try:
             return original(self, *args, **kwargs)
         finally:
-            _call.correct = None
+            prober.routed_before = None
 
     return _apply_global_aux_loss
 
 
-def _message(factor: Fraction) -> str | None:
-    if factor == 1:
-        return None  # only a device synchronisation could tell whether the micro batches differ
-    return (
-        f"the gradient of global_aux_loss was divided by DP twice; multiplied it by {factor}. To "
-        "keep your tuning, divide its coefficient by that."
+@never_raises(ID)
+def _get_prober(router: TopKRouter) -> Prober | None:
+    return getattr(router, PROBER, None)
+
+
+@never_raises(ID)
+def _has_counter(router: TopKRouter) -> bool:
+    return router.global_tokens_per_expert is not None
+
+
+@run_while_tracing
+def _should_correct(missing_factor: int, assumes_equal_sizes: bool) -> bool:
+    if missing_factor > 1:
+        return should_fix(
+            ID,
+            "Megatron divides the gradient of global_aux_loss by the DP size twice. The fix "
+            f"multiplies it by {missing_factor}. To keep your tuning, divide the coefficient by "
+            "that.",
+        )
+    # Only a device sync could tell whether the microbatches differ in size.
+    return assumes_equal_sizes and should_fix_uncounted(ID)
+
+
+@never_raises(ID)
+def _find_bugs(prober: Prober, is_padded: bool) -> tuple[int, bool]:
+    router = prober.router
+    if not may_use(router, "global_aux_loss"):
+        return NO_BUG
+    dp_size = router.tp_dp_cp_group.size() // router.tp_cp_group.size()
+    if dp_size == 1 and not is_on(ID):
+        return 1, True  # there is nothing to count, so the trainer's code need not be probed
+    if is_padded not in prober.found:
+        prober.found[is_padded] = NO_BUG
+        prober.found[is_padded] = _probe(router, dp_size, is_padded)
+    return prober.found[is_padded]
+
+
+def _probe(router: TopKRouter, dp_size: int, is_padded: bool) -> tuple[int, bool]:
+    """After 6 tokens and then 2, the bug takes the mean of 4 for the second microbatch's 2."""
+    twin = copy_for_probe(router, tp_cp_size=1, dp_size=dp_size)
+    options = {"with_padding_mask": True} if is_padded else {}
+
+    def measure(num_tokens: int) -> Fraction:
+        right = num_tokens if router.calculate_per_token_loss else 1
+        inputs = make_even_inputs(twin, num_tokens)
+        return measure_missing_factor(
+            right, partial(twin._apply_global_aux_loss, *inputs, **options)
+        )
+
+    first, second = measure(6), measure(2)
+    if first in (1, dp_size) and second in (first, first / 2):
+        return int(first), second != first
+    warn_left_alone(
+        ID,
+        "Other code changes how strongly global_aux_loss is scaled, so the fix leaves it alone. "
+        "Megatron makes it too weak by the DP size: check that your code allows for that.",
     )
-
-
-@inspection(ID)
-def _faults(router: Any, is_padded: bool) -> tuple[Fraction, bool] | None:
-    """The factor that the gradient lacks, and whether equal micro batches are assumed."""
-    if not router.get_aux_loss_coeff("global_aux_loss"):
-        return None
-    dp = router.tp_dp_cp_group.size() // router.tp_cp_group.size()
-
-    def find() -> tuple[Fraction, bool] | None:
-        other, factors = stand_in(router, "global_aux_loss", dp=dp), []
-        padding = {"with_padding_mask": True} if is_padded else {}
-        for tokens in (6, 2):
-            probe = partial(
-                other._apply_global_aux_loss, *losses.even_scores(router, tokens), **padding
-            )
-            factors.append(missing_factor(tokens if router.calculate_per_token_loss else 1, probe))
-        return None if factors == [1, 1] else (factors[0], factors[1] != factors[0])
-
-    return once(router, (ID, is_padded), find)
-
-
-def _corrections(
-    router: Any, before: Any, is_padded: bool, factor: Fraction, assumes_equal: bool, rows: int
-) -> tuple[Any, Any, Any]:
-    """What to multiply the loss by, and its gradient too; and the micro batch's tokens."""
-    so_far = router.global_tokens_per_expert.double().sum()
-    now, so_far = (
-        ((so_far - before) / router.topk).clamp(min=1),
-        (so_far / router.topk).clamp(min=1),
-    )
-    if not assumes_equal:
-        return 1, float(factor), now
-    assumed = now if is_padded else rows * router.tp_dp_cp_group.size()
-    ratio = router.ga_steps * assumed * assumed / (so_far * now)
-    weight = now / assumed if router.calculate_per_token_loss else now / now
-    return ratio.float(), (weight * float(factor)).float(), now
+    return NO_BUG
 
 
 def wrap_attach(original: Function) -> Function:
+    names = parameter_names(original)[1:]
     # From 0.20 a padded loss is weighted by this rank's tokens, and that can be overruled.
-    takes_tokens = "aux_loss_scale_num_tokens" in inspect.signature(original).parameters
+    takes_num_tokens = "aux_loss_scale_num_tokens" in names
 
-    def attach(self: Any, activation: Any, *args: Any, **kwargs: Any) -> Any:
-        correct = getattr(_call, "correct", None)
-        if correct is None or state.seen is not None or len(args) < 2:
-            return original(self, activation, *args, **kwargs)
-        ratio, factor, tokens = correct(len(activation))
-        if takes_tokens and self.calculate_per_token_loss:
-            factor, kwargs["aux_loss_scale_num_tokens"] = 1, tokens.float()
+    def attach(self: TopKRouter, *args: Any, **kwargs: Any) -> Any:
+        prober = _get_prober(self)
+        if prober is None or prober.routed_before is None or probing.is_running:
+            return original(self, *args, **kwargs)
+        arguments = Arguments(names, args, kwargs)
+        routed = self.global_tokens_per_expert.double().sum()
+        tokens_now = ((routed - prober.routed_before) / self.topk).clamp(min=1)
+        tokens_so_far = (routed / self.topk).clamp(min=1)
+
+        # `ratio` corrects the loss itself, and `factor` only its gradient.
+        ratio: Tensor | float = 1.0
+        factor: Tensor | float = float(prober.missing_factor)
+        if prober.assumes_equal_sizes:
+            unpadded = len(arguments.get("activation")) * self.tp_dp_cp_group.size()
+            assumed = tokens_now if prober.is_padded else unpadded
+            ratio = (self.ga_steps * assumed * assumed / (tokens_so_far * tokens_now)).float()
+            if self.calculate_per_token_loss:
+                factor = (tokens_now / assumed * factor).float()
+        if takes_num_tokens and self.calculate_per_token_loss:
+            arguments["aux_loss_scale_num_tokens"] = tokens_now.float()
+            factor = 1.0
         # With the coefficient scaled alike, the factor stays out of what is logged.
-        coefficient, loss = args[0] * factor, args[1] * ratio * factor
-        return original(self, activation, coefficient, loss, *args[2:], **kwargs)
+        arguments["aux_loss_coeff"] = arguments.get("aux_loss_coeff") * factor
+        arguments["aux_loss"] = arguments.get("aux_loss") * ratio * factor
+        return arguments.pass_to(partial(original, self))
 
     return attach
 
@@ -118,8 +204,9 @@ FIX = Fix(
     "moe_router_load_balancing_type",
     triggers=[When("data_parallel_size > 1"), When(only_if="the microbatches differ in size")],
     targets=[
-        losses.seeing_target(),
-        Target(wrap_loss, f"{ROUTER}._apply_global_aux_loss(self, probs)"),
+        PROBE_TARGET,
+        Target(wrap_init, f"{ROUTER}.__init__(self)"),
+        Target(wrap_loss, f"{ROUTER}._apply_global_aux_loss(self, probs)", innermost=True),
         Target(wrap_attach, f"{ROUTER}.{ATTACH}", innermost=True),
     ],
     report=f"{MEGATRON_LM}/issues/3672",

@@ -12,7 +12,7 @@ from typing import Any
 from ...engine import layers
 from ...engine.gate import acts, inspection
 from ...fix import Damage, Fix, Function, NotNeeded, Releases, Target, When
-from .._backends import SilentGroup
+from .._backends import ProbeGroup
 from .._tensors import needs_copy
 from .._upstream import MEGATRON_LM
 
@@ -52,7 +52,7 @@ def _returns_the_reduced_copy(original: Function) -> bool:
             import torch
 
             tensor = torch.zeros(2, 2, device="cpu").t()
-            return bool(original(tensor, group=SilentGroup(2)).is_contiguous())
+            return bool(original(tensor, group=ProbeGroup(2)).is_contiguous())
     return False
 
 

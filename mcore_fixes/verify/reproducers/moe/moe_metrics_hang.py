@@ -25,6 +25,7 @@ def run() -> Any:
     layers = 2 + ("mtp_num_layers" in takes)
     if dist.get_rank() == 1:
         moe_utils.save_to_aux_losses_tracker("loss", on_device(layers), 2, layers)
+    dist.barrier()  # in training, the optimizer's step lies between
     logged: dict[str, Any] = {}
     told = {name: value for name, value in told.items() if name in takes}
     moe_utils.track_moe_metrics(1, 0, mock.Mock(), None, logged, **told)

@@ -51,6 +51,7 @@ def test_every_stage_logs_the_one_that_has_experts(moe_stage, mtp_layers):
             for index, name in enumerate(NAMES):
                 loss = torch.tensor(float(layers * (step + index))).cuda()
                 moe_utils.save_to_aux_losses_tracker(name, loss, 1 + 2 * moe_stage, layers)
+        dist.barrier()  # In training, the optimizer's step lies between.
         logged = {}
         moe_utils.track_moe_metrics(
             1, step, mock.Mock(), None, logged, **{k: v for k, v in told.items() if k in TAKES}

@@ -1,0 +1,129 @@
+"""Probing how strongly a router attaches its losses, for aux-loss-scale and global-aux-loss.
+
+Releases differ in which factors they apply, and a backport or a trainer may have added some. So a
+fix runs a copy of the router once, on a few CPU values whose right loss is known. It cures only a
+factor that its bug explains.
+"""
+
+from __future__ import annotations
+
+import copy
+import threading
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
+
+from ...engine import layers
+from ...fix import Function, Target
+from .._backends import ProbeGroup
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron.core.transformer.moe.router import TopKRouter
+
+MOE_UTILS = "megatron.core.transformer.moe.moe_utils"
+ROUTER_MODULE = "megatron.core.transformer.moe.router"
+ROUTER = f"{ROUTER_MODULE}:TopKRouter"
+SCALER = f"{MOE_UTILS}:MoEAuxLossAutoScaler"
+LOSS_METHODS = ("apply_", "_apply_", "attach_")  # how their names begin
+
+
+class _Probing(threading.local):
+    def __init__(self) -> None:
+        self.is_running = False
+        self.seen = 0.0  # the last loss that was attached, or the last scale that was set
+
+
+probing = _Probing()
+
+
+class RouterInputs(NamedTuple):
+    probs: Tensor
+    scores_for_aux_loss: Tensor
+    routing_map: Tensor
+
+
+def wrap_scaler_forward(original: Function) -> Function:
+    def forward(ctx: Any, output: Tensor, aux_loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if probing.is_running:
+            probing.seen = float(aux_loss.detach())
+        return original(ctx, output, aux_loss, *args, **kwargs)
+
+    return forward
+
+
+PROBE_TARGET = Target(
+    wrap_scaler_forward, f"{SCALER}.forward(ctx, output, aux_loss)", innermost=True
+)
+
+
+def measure_missing_factor(right: float, run: Callable[[], object]) -> Fraction:
+    """What the loss that `run` attaches has to be multiplied by. 0 if it attaches none."""
+    import torch
+
+    probing.is_running, probing.seen = True, 0.0
+    try:
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            run()
+    finally:
+        probing.is_running = False
+    if not probing.seen:
+        return Fraction(0)
+    exact = Fraction(right / probing.seen)
+    nearest = exact.limit_denominator(1024)
+    return nearest if abs(nearest / exact - 1) < 1e-5 else exact
+
+
+def copy_for_probe(router: TopKRouter, tp_cp_size: int, dp_size: int = 1) -> Any:
+    """A copy that logs nothing, has no real group, and has coefficients of 1.
+
+    The coefficients are the trainer's business, whether it sets them or computes them.
+    """
+    import torch
+
+    for name in vars(router):
+        if name.startswith(LOSS_METHODS) and callable(vars(router)[name]):
+            raise LookupError(f"other code has replaced {name} on this router")
+    config = copy.copy(router.config)
+    vars(config).update(
+        moe_aux_loss_coeff=1.0,
+        moe_z_loss_coeff=1.0,
+        moe_router_fusion=False,
+        moe_router_aux_loss_fusion=False,
+    )
+    counters = {
+        "global_tokens_per_expert": torch.zeros(router.num_experts, device="cpu"),
+        "ga_steps": torch.zeros((), device="cpu"),
+    }
+    twin = object.__new__(type(router))
+    # Not what a trainer has put on the instance, which would still be bound to the real router.
+    vars(twin).update({name: v for name, v in vars(router).items() if not callable(v)})
+    vars(twin).update(
+        config=config,
+        get_aux_loss_coeff=lambda aux_loss_type: 1.0,
+        layer_number=None,
+        is_mtp_layer=False,
+        tp_cp_group=ProbeGroup(tp_cp_size),
+        tp_dp_cp_group=ProbeGroup(tp_cp_size * dp_size),
+        _buffers=counters,
+    )
+    return twin
+
+
+def make_even_inputs(router: TopKRouter, num_tokens: int) -> RouterInputs:
+    """Inputs whose balancing loss, summed over the ranks, is 1."""
+    import torch
+
+    scores = torch.full((num_tokens, router.num_experts), 1 / router.num_experts, device="cpu")
+    is_chosen = torch.arange(router.num_experts, device="cpu") < router.topk
+    return RouterInputs(scores, scores, is_chosen.repeat(num_tokens, 1))
+
+
+def may_use(router: TopKRouter, aux_loss_type: str) -> bool:
+    """This never calls a trainer's own `get_aux_loss_coeff`, which may count its calls."""
+    if aux_loss_type == "global_aux_loss" and router.global_tokens_per_expert is None:
+        return False
+    getter = vars(router).get("get_aux_loss_coeff", type(router).get_aux_loss_coeff)
+    if layers.is_changed_by_others(getter):
+        return True
+    return bool(router.get_aux_loss_coeff(aux_loss_type))
