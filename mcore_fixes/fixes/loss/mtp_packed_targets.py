@@ -1,61 +1,81 @@
 """With padded packed sequences, multi-token prediction loses targets or takes another document's.
 
-`roll_tensor` shifts each document by one token, and finds the documents by their unpadded lengths.
-Where a probe shows that, we hand it the places at which they really lie.
+`roll_tensor` shifts each document by one token, and finds the documents by `cu_seqlens_q`, which
+leaves out the padding. Where a probe shows that, we hand it `cu_seqlens_q_padded` instead.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
-from .._calls import argument, replaced
-from .._upstream import MEGATRON_LM
-from ._mtp import MTP
+from .._calls import Arguments, parameter_names
+from .._compiling import never_compiled
+from .._upstream import MEGATRON_LM, MTP
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from megatron.core.packed_seq_params import PackedSeqParams
 
 ID = "mtp-packed-targets"
+MESSAGE = (
+    "MTP finds packed documents by their unpadded lengths, so it loses or mixes targets. The fix "
+    "gives it cu_seqlens_q_padded."
+)
 
 
 def wrap(original: Function) -> Function:
+    names = parameter_names(original)
+
     def roll_tensor(*args: Any, **kwargs: Any) -> Any:
-        packing = argument(args, kwargs, 4, "packed_seq_params")
-        group = argument(args, kwargs, 3, "cp_group")
-        right = packing is not None and _real_places(original, packing, group)
-        if right and acts(ID, "MTP took padded documents for unpadded; gave it their real places"):
-            args, kwargs = replaced(args, kwargs, 4, "packed_seq_params", right)
-        return original(*args, **kwargs)
+        arguments = Arguments(names, args, kwargs)
+        packing = arguments.get("packed_seq_params")
+        if packing is None or not _misplaces_documents(
+            original, packing, arguments.get("cp_group")
+        ):
+            return original(*args, **kwargs)
+        if should_fix(ID, MESSAGE):
+            corrected = arguments["packed_seq_params"] = copy.copy(packing)
+            corrected.cu_seqlens_q = packing.cu_seqlens_q_padded
+        return arguments.pass_to(original)
 
     return roll_tensor
 
 
-@inspection(ID)
-def _real_places(original: Function, packing: Any, group: Any) -> Any:
+@never_raises(ID)
+def _misplaces_documents(
+    roll_tensor: Function, packing: PackedSeqParams, cp_group: ProcessGroup | None
+) -> bool:
     import torch
 
-    lengths, padded = packing.cu_seqlens_q, packing.cu_seqlens_q_padded
-    if padded is None or padded is lengths or not _ignores_padding(original):
-        return None
-    is_alone = group is None or group.size() == 1
-    # Upstream's loop reads these on the host too. On one rank, padding at the end is harmless.
-    if torch.equal(lengths[:-1], padded[:-1]) if is_alone else torch.equal(lengths, padded):
-        return None
-    right = copy.copy(packing)
-    right.cu_seqlens_q = padded
-    return right
+    unpadded, padded = packing.cu_seqlens_q, packing.cu_seqlens_q_padded
+    if padded is None or padded is unpadded or not _ignores_padding(roll_tensor):
+        return False
+    if cp_group is None or cp_group.size() == 1:  # then padding after the last document is harmless
+        unpadded, padded = unpadded[:-1], padded[:-1]
+    return not torch.equal(unpadded, padded)  # upstream's loop reads these on the host too
+
+
+@never_compiled
+def _ignores_padding(roll_tensor: Function) -> bool:
+    return _probe(roll_tensor)
 
 
 @functools.lru_cache(maxsize=None)
-def _ignores_padding(roll_tensor: Function) -> bool:
+def _probe(roll_tensor: Function) -> bool:
+    """The documents are [1, padding] and [2, 3]. The bug takes them for [1] and [padding, 2]."""
     import torch
 
     from megatron.core.packed_seq_params import PackedSeqParams
 
     tensor = functools.partial(torch.tensor, device="cpu")
     packing = PackedSeqParams(cu_seqlens_q=tensor([0, 1, 3]), cu_seqlens_q_padded=tensor([0, 2, 4]))
-    return bool(roll_tensor(tensor([[1, 0, 2, 3]]), packed_seq_params=packing)[0][0, 2] != 3)
+    rolled, _ = roll_tensor(tensor([[1, 0, 2, 3]]), packed_seq_params=packing)
+    return bool(rolled[0, :3].tolist() == [0, 2, 0])
 
 
 FIX = Fix(
