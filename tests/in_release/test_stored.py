@@ -15,8 +15,9 @@ from megatron.core import dist_checkpointing
 from megatron.core.datasets import indexed_dataset
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.utils import Split
+from tools.oracle_cases import case_of
 
-from .conftest import import_plugin, on_ranks
+from .conftest import has_bug, import_plugin, on_ranks
 
 both_ways = pytest.mark.parametrize("writes", [False, True], ids=["old files", "new files"])
 
@@ -115,3 +116,28 @@ def test_audit_reads_the_arguments_of_a_real_checkpoint(tmp_path):
 
     run(False, save)
     assert audit.read(tmp_path) == {"bf16": True, "num_experts": 8}
+
+
+@pytest.mark.parametrize(
+    "optimizer", [{}, {"bf16": True}, {"use_distributed_optimizer": True}], ids=str
+)
+@pytest.mark.parametrize("saved_in, loaded_in", [("sp+etp1", "dp+etp1"), ("dp+etp1", "sp+etp1")])
+def test_experts_gain_or_lose_their_own_optimizer(saved_in, loaded_in, optimizer, tmp_path):
+    if not has_bug("expert-grad-group"):
+        pytest.skip("upstream's own limit applies")
+
+    def step_and(name, seed, then):
+        training_on_cpu.install()
+        case = {**case_of(name), **optimizer, "num_layers": 1, "resume_in_another_layout": True}
+        models, chain = building.build(case)
+        for step in range(seed):
+            training.forward_and_backward(case, models, chain, step)
+            chain.step()
+        then(case, models, chain, str(tmp_path))
+        states = [s for part in chain.chained_optimizers for s in part.optimizer.state.values()]
+        return len(chain.chained_optimizers), {float(state["step"]) for state in states}
+
+    [(saved_length, _), _] = run(True, lambda: step_and(saved_in, 2, resuming.save), 2)
+    assert (
+        run(True, lambda: step_and(loaded_in, 1, resuming.load), 2) == [(3 - saved_length, {2})] * 2
+    )

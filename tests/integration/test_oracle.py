@@ -69,3 +69,9 @@ def test_random_cases_are_seeded():
     first, again, other = (sweep.random_cases(seed) for seed in (1, 1, 2))
     drawn = [next(first) for _ in range(20)]
     assert drawn == [next(again) for _ in range(20)] != [next(other) for _ in range(20)]
+
+
+def test_resume_in_a_layout_in_which_the_experts_gain_or_lose_their_optimizer():
+    with sweep.oracle(setup_for("0.16.1")) as verdict:
+        for name in ("sp+etp1+reshard", "dp+etp1+dist-opt+reshard"):
+            assert verdict(name)["kind"] == "agrees", verdict(name)

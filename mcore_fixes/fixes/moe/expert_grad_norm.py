@@ -1,71 +1,99 @@
 """The gradient norm leaves expert parameters out, or counts them twice, so clipping is wrong.
 
-To count each parameter once, Megatron drops those not marked as sharded on all but the first rank
-of the dense TP group. For experts that is the wrong group, and from 2.13 Transformer Engine no
-longer marks grouped weights. We note on each expert parameter, as its layer is built, whether this
-rank has to count it. The mark `tensor_model_parallel` stays: checkpoints and refit read it.
+To count each parameter once, Megatron drops those without `tensor_model_parallel` on all but the
+first rank of the dense TP group. For experts that is the wrong group, and from 2.13 Transformer
+Engine no longer sets the attribute on grouped weights. We work out for each expert parameter
+whether this rank has to count it. `tensor_model_parallel` stays: checkpoints and refit read it.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import LAYERS, MEGATRON_LM
-from ._experts import after_each_layer, is_row_bias, tp_groups
+from ._experts import constructor_targets, find_expert_layout, is_row_bias
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
 
 ID = "expert-grad-norm"
-NOTE = (
-    "_mcore_fixes_counts_here"  # (whether it does, whether that holds in the dense optimizer too)
+MESSAGE = (
+    "The gradient norm leaves out an expert's parameter, or counts it twice, because it goes by "
+    "the dense TP group. The fix counts it once."
 )
+# Attributes of a parameter. They are plain booleans, so a pickled model does not need the plugin.
+COUNTS_HERE = "_mcore_fixes_counts_here"
+ONLY_IN_EXPERT_GROUP = "_mcore_fixes_counts_only_in_expert_group"
 
 
 def wrap_layer(original: Function) -> Function:
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Module, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         _note_parameters(self, kwargs)
 
     return __init__
 
 
-@inspection(ID)
-def _note_parameters(layer: Any, arguments: Any) -> None:
-    group, dense = tp_groups(layer, arguments)
-    if group is not None:
-        for name, parameter in layer.named_parameters(recurse=False):
-            counts = group.rank() == 0 or not is_row_bias(layer, name)
-            setattr(parameter, NOTE, (counts, group.size() in dense))
+@never_raises(ID)
+def _note_parameters(layer: Module, arguments: dict[str, Any]) -> None:
+    layout = find_expert_layout(layer, arguments)
+    if layout is None:
+        return
+    for name, parameter in layer.named_parameters(recurse=False):
+        is_shard = not is_row_bias(layer, name)
+        setattr(parameter, COUNTS_HERE, is_shard or layout.expert_tp_group.rank() == 0)
+        setattr(parameter, ONLY_IN_EXPERT_GROUP, not layout.has_dense_tp_size)
 
 
-@inspection(ID)
-def _counts_here(parameter: Any) -> bool | None:
+@never_raises(ID)
+def _counts_here(parameter: Tensor) -> bool | None:
+    """Whether this rank has to count the parameter, or None to leave that to Megatron."""
     parameter = getattr(parameter, "orig_param", parameter)  # as Megatron-FSDP keeps it
-    counts, when_dense = getattr(parameter, NOTE, (None, True))
-    # Whoever reduces it over the dense group despite another expert TP has replicas to drop.
-    return counts if when_dense or not parameter.allreduce else None
+    is_in_expert_group = not getattr(parameter, "allreduce", True)
+    if not hasattr(parameter, COUNTS_HERE):
+        return _trainers_parameter_counts_here(parameter) if is_in_expert_group else None
+    if getattr(parameter, ONLY_IN_EXPERT_GROUP, False) and not is_in_expert_group:
+        return None  # reduced as a dense parameter, it has replicas on the other TP ranks
+    return bool(getattr(parameter, COUNTS_HERE))
+
+
+def _trainers_parameter_counts_here(parameter: Tensor) -> bool | None:
+    """For one that has nothing but `allreduce=False`, as an adapter's. So upstream has it now."""
+    from megatron.core import parallel_state
+
+    if getattr(parameter, "tensor_model_parallel", False):
+        return None
+    if not parallel_state.model_parallel_is_initialized():
+        return None
+    return bool(parallel_state.get_expert_tensor_parallel_rank() == 0)
 
 
 def wrap_copy(original: Function) -> Function:
-    def copy_attributes(destination_tensor: Any, source_tensor: Any, *args: Any, **kw: Any) -> Any:
-        counts = _counts_here(source_tensor)
-        if counts is not None:  # the optimizers ask about their own copies and shards
-            setattr(destination_tensor, NOTE, (counts, True))
-        return original(destination_tensor, source_tensor, *args, **kw)
+    """The optimizers ask about their own copies and shards of a parameter."""
 
-    return copy_attributes
+    def copy_tensor_model_parallel_attributes(
+        destination_tensor: Tensor, source_tensor: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        counts_here = _counts_here(source_tensor)
+        if counts_here is not None:
+            setattr(destination_tensor, COUNTS_HERE, counts_here)
+        return original(destination_tensor, source_tensor, *args, **kwargs)
+
+    return copy_tensor_model_parallel_attributes
 
 
-def wrap_question(original: Function) -> Function:
-    def is_not_duplicate(param: Any, *args: Any, **kwargs: Any) -> Any:
-        answer, counts = original(param, *args, **kwargs), _counts_here(param)
-        if counts not in (None, answer) and acts(
-            ID, "an expert's parameter was miscounted in the gradient norm; counted it once"
-        ):
-            return counts
+def wrap_is_not_duplicate(original: Function) -> Function:
+    def param_is_not_tensor_parallel_duplicate(param: Tensor, *args: Any, **kwargs: Any) -> Any:
+        answer = original(param, *args, **kwargs)
+        counts_here = _counts_here(param)
+        if counts_here is not None and counts_here != answer and should_fix(ID, MESSAGE):
+            return counts_here
         return answer
 
-    return is_not_duplicate
+    return param_is_not_tensor_parallel_duplicate
 
 
 FIX = Fix(
@@ -88,16 +116,23 @@ FIX = Fix(
             "add_bias_linear and expert_model_parallel_size > 1 and "
             "expert_tensor_parallel_size != tensor_model_parallel_size"
         ),
+        When(
+            "expert_model_parallel_size > 1 and expert_tensor_parallel_size != "
+            "tensor_model_parallel_size",
+            only_if="the trainer adds expert parameters of its own, as LoRA does",
+        ),
     ],
     targets=[
-        *after_each_layer(wrap_layer),
+        *constructor_targets(wrap_layer),
         Target(
             wrap_copy,
             f"{LAYERS}:copy_tensor_model_parallel_attributes(destination_tensor, source_tensor)",
             innermost=True,
         ),
         Target(
-            wrap_question, f"{LAYERS}:param_is_not_tensor_parallel_duplicate(param)", innermost=True
+            wrap_is_not_duplicate,
+            f"{LAYERS}:param_is_not_tensor_parallel_duplicate(param)",
+            innermost=True,
         ),
     ],
     report=f"{MEGATRON_LM}/pull/5916",

@@ -1,39 +1,50 @@
 """With sequence parallelism, an expert's bias gets other experts' gradients, or its own twice.
 
-A row-parallel layer marks its bias to be summed over the dense TP group. With another expert TP,
-the ranks of that group hold other experts, or replicas that the expert group has summed already.
-We clear the mark once the layer is built.
+A row-parallel layer sets `sequence_parallel` on its bias, to have its gradient all-reduced over the
+dense TP group. With another expert TP, the ranks of that group hold other experts, or replicas that
+the expert DP group has all-reduced already. We clear the attribute once the layer is built.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, When
-from ._experts import after_each_layer, is_row_bias, tp_groups
+from ._experts import ROW_LAYERS, constructor_targets, find_expert_layout, is_row_bias
+
+if TYPE_CHECKING:
+    from torch.nn import Module, Parameter
 
 ID = "expert-row-bias"
+MESSAGE = (
+    "Megatron would all-reduce the gradient of an expert's linear_fc2.bias over the dense TP "
+    "group, mixing different experts. The fix skips that all-reduce."
+)
 
 
 def wrap(original: Function) -> Function:
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Module, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        for bias in _wrongly_marked(self, kwargs) or ():
-            if acts(ID, "an expert's bias was to be summed over dense TP; stopped that"):
-                bias.sequence_parallel = False
+        for bias in _find_wrongly_reduced_biases(self, kwargs) or ():
+            if should_fix(ID, MESSAGE):
+                vars(bias).update(sequence_parallel=False)
 
     return __init__
 
 
-@inspection(ID)
-def _wrongly_marked(layer: Any, arguments: Any) -> list[Any]:
-    group, dense = tp_groups(layer, arguments)
-    if group is None or group.size() in dense:
+@never_raises(ID)
+def _find_wrongly_reduced_biases(layer: Module, arguments: dict[str, Any]) -> list[Parameter]:
+    layout = find_expert_layout(layer, arguments)
+    if layout is None or layout.has_dense_tp_size:
         return []
     biases = [p for name, p in layer.named_parameters(recurse=False) if is_row_bias(layer, name)]
-    # One that is reduced as a dense layer's does need that sum.
-    return [p for p in biases if getattr(p, "sequence_parallel", False) and not p.allreduce]
+    # With `allreduce` a bias is reduced as a dense layer's, and then it does need that all-reduce.
+    return [
+        bias
+        for bias in biases
+        if getattr(bias, "sequence_parallel", False) and not getattr(bias, "allreduce", True)
+    ]
 
 
 FIX = Fix(
@@ -47,5 +58,5 @@ FIX = Fix(
     requires="num_experts and add_bias_linear and sequence_parallel and "
     "expert_tensor_parallel_size != tensor_model_parallel_size",
     triggers=[When("expert_model_parallel_size > 1"), When(releases=Releases("0.19"))],
-    targets=[target for target in after_each_layer(wrap) if "Row" in target.places[0].name],
+    targets=constructor_targets(wrap, ROW_LAYERS),
 )

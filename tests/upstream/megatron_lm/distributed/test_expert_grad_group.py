@@ -24,7 +24,7 @@ from tests.unit_tests.test_utilities import Utils
 
 HAVE_TE = importlib.util.find_spec('transformer_engine') is not None
 needs_te = pytest.mark.skipif(not HAVE_TE, reason='needs Transformer Engine')
-WAYS_OUT = 'expert-grad-group.*--no-load-optim.*patch revert expert-grad-group'
+WAYS_OUT = 'another layout.*no-load-optim.*restarts the learning-rate schedule'
 needs_the_fault = pytest.mark.skipif(
     'expert_tp_group' in inspect.signature(param_is_not_tensor_parallel_duplicate).parameters,
     reason='this release has its own cure, which gets this case wrong',
@@ -172,13 +172,13 @@ class TestExpertGradGroup:
     @pytest.mark.parametrize('expert_tp, is_expert', [(2, True), (1, False)])
     def test_other_layers_keep_the_dense_group(self, expert_tp, is_expert):
         layers = Expert(make_config(2, expert_tp, sequence_parallel=True), False, is_expert)
-        assert all(p.allreduce for p in layers.parameters())
+        assert [p.allreduce for p in layers.parameters()] == [True, True]
 
     @needs_the_fault
     def test_stale_config_keeps_the_dense_group(self):
         config = make_config(2, 2, sequence_parallel=True)
         config.expert_tensor_parallel_size = 1  # as after setting TP on a finished config
-        assert all(p.allreduce for p in Expert(config, bias=False).parameters())
+        assert [p.allreduce for p in Expert(config, bias=False).parameters()] == [True, True]
 
     @pytest.mark.skipif(not hasattr(experts, 'GroupedMLP'), reason='this release has no GroupedMLP')
     @pytest.mark.parametrize('expert_tp', [1, 2])
@@ -202,6 +202,9 @@ class TestExpertGradGroup:
         new.load_state_dict(new.state_dict())
         with pytest.raises(RuntimeError, match=WAYS_OUT):
             new.load_state_dict(old.state_dict())
+        if hasattr(old, 'chained_optimizers'):
+            with pytest.raises(RuntimeError, match='separate optimizer for the experts'):
+                old.load_state_dict(new.state_dict())
 
     @needs_the_fault
     def test_checkpoint_without_the_experts_optimizer(self, tmp_path):

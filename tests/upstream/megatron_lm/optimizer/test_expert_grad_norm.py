@@ -88,3 +88,21 @@ class TestExpertGradNorm:
     def test_optimizers_own_copies(self, kind, sharded):
         model = make_model(kind, 2, 1, 2, bf16=True, sharded=sharded)
         self.check(model, 2, bf16=True, use_distributed_optimizer=sharded)
+
+
+class TestAdapterOfAnExpert:
+    def teardown_method(self):
+        Utils.destroy_model_parallel()
+
+    @pytest.mark.parametrize('bf16', [False, True])
+    @pytest.mark.parametrize('tp, expert_tp', [(2, 1), (2, 2), (1, 2)])
+    def test_parameter_with_nothing_but_allreduce(self, tp, expert_tp, bf16):
+        """As LoRA makes them. The two experts' have the gradients 3 and 4."""
+        config = make_model('local', tp, expert_tp, 2, bf16).config
+        layers = torch.nn.ModuleList(torch.nn.Linear(1, 1, bias=False) for _ in range(2))
+        adapter = layers.cuda().to(config.params_dtype)[0].weight
+        adapter.allreduce = False
+        model = DistributedDataParallel(config, DistributedDataParallelConfig(), layers)
+        optimizer = get_megatron_optimizer(OptimizerConfig(lr=0, clip_grad=1e6, bf16=bf16), [model])
+        adapter.main_grad.fill_(3 + parallel_state.get_expert_model_parallel_rank())
+        assert float(optimizer.step()[1]) == 5

@@ -1,0 +1,135 @@
+"""MoE experts' replicas drift apart at EP=1 when expert TP differs from TP.
+
+A parameter is reduced over the expert DP group if its `allreduce` is False, and the layers set that
+only for EP>1. With another expert TP the dense group is the wrong one too: it misses replicas, or
+mixes different shards. We clear `allreduce` once the layer is built. The experts then get an
+optimizer of their own, which `resuming` deals with.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ....engine.gate import never_raises, should_fix
+from ....fix import Damage, Fix, Function, Releases, Target, When
+from ..._upstream import GROUPED_MLP, MEGATRON_LM, OPTIMIZER
+from .._experts import ExpertLayout, constructor_targets, find_expert_layout
+from . import resuming
+from .resuming import ID
+
+if TYPE_CHECKING:
+    from torch.nn import Module, Parameter
+
+SERIALIZATION = "megatron.core.dist_checkpointing.serialization"
+WRONG_GROUP = (
+    "Megatron would reduce an expert's gradient over the dense DP group, so its replicas would "
+    "drift apart. The fix uses the expert DP group, which gives the experts their own optimizer."
+)
+MIXES_TOKENS = (
+    "An expert layer would all-reduce different tokens over the dense TP group. The fix skips that "
+    "all-reduce."
+)
+
+
+def wrap_layer(original: Function) -> Function:
+    def __init__(self: Module, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _correct(self, kwargs)
+
+    return __init__
+
+
+def wrap_grouped_mlp(original: Function) -> Function:
+    def __init__(self: Module, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _correct(self, {"is_expert": True})
+
+    return __init__
+
+
+def _correct(layer: Any, arguments: dict[str, Any]) -> None:
+    layout = _find_layout_unlike_dense(layer, arguments)
+    if layout is None:
+        return
+    if _mixes_tokens(layer) and should_fix(ID, MIXES_TOKENS):
+        layer.explicit_expert_comm = True
+    parameters = _find_parameters_in_wrong_group(layer, layout)
+    if parameters and should_fix(ID, WRONG_GROUP):
+        for parameter in parameters:
+            _move_to_expert_group(parameter, layout)
+
+
+@never_raises(ID)
+def _find_layout_unlike_dense(layer: Any, arguments: dict[str, Any]) -> ExpertLayout | None:
+    layout = find_expert_layout(layer, arguments)
+    if layout is None or layer.config.expert_model_parallel_size > 1:
+        return layout
+    resuming.note_experts_without_ep()
+    return None if layout.has_dense_tp_size else layout
+
+
+def _mixes_tokens(layer: Any) -> bool:
+    """Up to 0.12 a local layer has no `tp_group`, and without this flag takes the dense one."""
+    uses_dense_group = getattr(layer, "explicit_expert_comm", None) is False
+    return uses_dense_group and not hasattr(layer, "tp_group") and layer.skip_bias_add
+
+
+@never_raises(ID)
+def _find_parameters_in_wrong_group(layer: Any, layout: ExpertLayout) -> list[Parameter]:
+    config, expert_tp_size = layer.config, layout.expert_tp_group.size()
+    divides_dense_tp = all(size % expert_tp_size == 0 for size in layout.dense_tp_sizes)
+    # Without sequence parallelism the TP ranks see the same tokens, which must count once.
+    if divides_dense_tp and not config.sequence_parallel and config.expert_model_parallel_size == 1:
+        return []
+    parameters = list(layer.parameters(recurse=False))
+    # A trainer's own cure: a weight with this attribute is all-reduced over TP afterwards.
+    if any(p.dim() > 1 and getattr(p, "sequence_parallel", False) for p in parameters):
+        return []
+    return [p for p in parameters if getattr(p, "allreduce", True)]
+
+
+def _move_to_expert_group(parameter: Parameter, layout: ExpertLayout) -> None:
+    attributes = vars(parameter)
+    attributes.update(allreduce=False)
+    if "sequence_parallel" in attributes:  # the bias of a row-parallel layer
+        # The expert DP group spans the TP ranks, so another all-reduce over them would count twice.
+        attributes.update(sequence_parallel=False)
+        if layout.expert_tp_group.size() == 1:
+            # Else the gradient norm drops it as a duplicate on all but the first TP rank.
+            attributes.update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
+
+
+FIX = Fix(
+    id=ID,
+    damage=Damage.WRONG_GRADIENTS,
+    symptom="Expert gradients are not summed over replicas at EP=1 with another expert TP than TP",
+    example="At TP=2 with sequence parallelism, EP=1 and expert TP=1, an expert layer under DDP "
+    "with inputs 1 and 10 on the two ranks gets gradients 1 and 10. Both should be 11.",
+    checkpoints="In an affected run the experts' replicas drifted apart, and a distributed "
+    "checkpoint keeps only one of them. Its weights load with the fix. Its optimizer state "
+    "loads only from megatron-core 0.14, and only if it can be resharded.",
+    affected={"megatron-core": Releases("0.10", fixed_in="0.19")},
+    requires="num_experts and expert_model_parallel_size == 1",
+    triggers=[
+        When("sequence_parallel and expert_tensor_parallel_size != tensor_model_parallel_size"),
+        When("expert_tensor_parallel_size > tensor_model_parallel_size"),
+    ],
+    targets=[
+        *constructor_targets(wrap_layer),
+        Target(wrap_grouped_mlp, f"{GROUPED_MLP}.__init__(self)", optional=True),
+        Target(
+            resuming.wrap_load_state_dict,
+            f"{OPTIMIZER}:ChainedOptimizer.load_state_dict(self, state_dict)",
+            optional=True,
+        ),
+        Target(
+            resuming.wrap_load,
+            f"{SERIALIZATION}:load(sharded_state_dict, checkpoint_dir)",
+            optional=True,
+        ),
+    ],
+    needs=("expert-grad-norm",),
+    report=f"{MEGATRON_LM}/pull/5916",
+    upstream_commit="cd4afffa648426a959dc7cb1e24b5ce7d0c3ff54",
+    limit="Experts built from ModelOpt layers are not cured.",
+)
