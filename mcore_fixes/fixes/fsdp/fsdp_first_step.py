@@ -1,60 +1,91 @@
 """With `fully_shard`, Adam's first updates are too small, and weights decay once before training.
 
 `fully_shard_optimizer` takes a step on zero gradients, to make the optimizer's state. We have that
-step taken at rate 0 and without weight decay, and then set the step counts back to 0. An optimizer
-that has a state already does not take it.
+step taken with `lr` and `weight_decay` at 0, and then set the step counts back to 0. An optimizer
+that has a state already does not take the step.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts
+from ...engine.gate import is_on, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 from ._packages import PACKAGES
 
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
 ID = "fsdp-first-step"
+MESSAGE = (
+    "fully_shard takes a dummy optimizer step, which counts as the first and applies weight decay. "
+    "The fix keeps that step from changing the weights and the step count."
+)
+
+
+class DummyStep:
+    """Stands in for `optimizer.step` while `fully_shard_optimizer` runs."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.real_step = optimizer.step
+        self.had_state = bool(optimizer.state)
+        self.was_taken = False
+        self.had_weight_decay = False
+
+    def __call__(self) -> None:
+        groups = self.optimizer.param_groups
+        self.was_taken = True
+        self.had_weight_decay = any(group.get("weight_decay") for group in groups)
+        if not is_on(ID):
+            self.real_step()
+        elif not self.had_state:
+            _step_without_effect(groups, self.real_step)
+
+    def met_the_bug(self) -> bool:
+        """Code that is fixed has cleared the weight decay before the step, and the counts after."""
+        is_counted = any(counter["step"] for counter in _find_step_counters(self.optimizer))
+        return self.was_taken and (self.had_state or self.had_weight_decay or is_counted)
 
 
 def wrap(original: Function) -> Function:
-    def fully_shard_optimizer(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def fully_shard_optimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         import torch
 
         if not isinstance(optimizer, torch.optim.Optimizer):
             return original(optimizer, *args, **kwargs)
-        step, own = optimizer.step, vars(optimizer).get("step")
-
-        def first_step() -> Any:
-            is_counted = any(group.get("lr") for group in optimizer.param_groups)
-            if not (is_counted and acts(ID, "a dummy step counted as the first; made it idle")):
-                return step()
-            return None if optimizer.state else _idle(optimizer, step)
-
-        optimizer.step = first_step
+        attributes = vars(optimizer)
+        before = {"step": attributes["step"]} if "step" in attributes else {}
+        dummy_step = attributes["step"] = DummyStep(optimizer)
         try:
-            return original(optimizer, *args, **kwargs)
+            result = original(optimizer, *args, **kwargs)
         finally:
-            if vars(optimizer).get("step") is first_step:  # it has put its own there, or raised
-                del optimizer.step
-                vars(optimizer).update({"step": own} if own else {})
+            if attributes.get("step") is dummy_step:  # unless it raised, it has put its own there
+                del attributes["step"]
+                attributes.update(before)
+        if dummy_step.met_the_bug() and should_fix(ID, MESSAGE) and not dummy_step.had_state:
+            for counter in _find_step_counters(optimizer):
+                counter["step"] *= 0
+        return result
 
     return fully_shard_optimizer
 
 
-def _idle(optimizer: Any, step: Function) -> None:
-    names = ("lr", "weight_decay")
-    settings = [{n: group[n] for n in names if n in group} for group in optimizer.param_groups]
-    for group, own in zip(optimizer.param_groups, settings):
-        group.update({name: 0 * value for name, value in own.items()})
+def _step_without_effect(groups: list[dict[str, Any]], step: Function) -> None:
+    saved = [{n: group[n] for n in ("lr", "weight_decay") if n in group} for group in groups]
+    for group, settings in zip(groups, saved):
+        group.update({name: 0 * value for name, value in settings.items()})
     try:
         step()
     finally:
-        for group, own in zip(optimizer.param_groups, settings):
-            group.update(own)
-    for counter in (*optimizer.param_groups, *optimizer.state.values()):
-        if "step" in counter:  # Transformer Engine counts by group, and torch by parameter
-            counter["step"] *= 0
+        for group, settings in zip(groups, saved):
+            group.update(settings)
+
+
+def _find_step_counters(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Transformer Engine counts steps by group, and torch by parameter."""
+    return [each for each in (*optimizer.param_groups, *optimizer.state.values()) if "step" in each]
 
 
 FIX = Fix(

@@ -28,13 +28,14 @@ class TestFirstStep:
         Utils.initialize_distributed()
 
     @pytest.mark.parametrize('name', OPTIMIZERS)
-    def test_same_steps_as_plain_torch(self, package, name):
+    @pytest.mark.parametrize('first_lr', [0.1, 0.0], ids=['constant', 'warm-up'])
+    def test_same_steps_as_plain_torch(self, package, name, first_lr):
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False)).to(DEVICE)
         plain, inputs = copy.deepcopy(model), torch.eye(8, device=DEVICE).requires_grad_()
         model, optimizer = importlib.import_module(f'{package}.fully_shard').fully_shard(
             model,
-            OPTIMIZERS[name](model.parameters()),
+            OPTIMIZERS[name](model.parameters(), lr=first_lr),
             device_mesh=init_device_mesh(
                 DEVICE, (Utils.world_size, 1), mesh_dim_names=('dp', 'tp')
             ),
@@ -43,6 +44,8 @@ class TestFirstStep:
             fsdp_unit_modules=[torch.nn.Linear],
             device=torch.device(DEVICE),
         )
+        assert optimizer.param_groups[0]['lr'] == first_lr
+        optimizer.param_groups[0]['lr'] = 0.1
         plain_optimizer = OPTIMIZERS[name](plain.parameters())
         for _ in range(3):
             outputs = model(inputs), plain(inputs)
@@ -51,4 +54,3 @@ class TestFirstStep:
                 (output - 2).square().sum().backward()
                 each.step()
                 each.zero_grad()
-        assert optimizer.param_groups[0]['lr'] == 0.1
