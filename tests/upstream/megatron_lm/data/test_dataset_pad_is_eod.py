@@ -40,6 +40,11 @@ class TestDatasetPadIsEod:
         assert fields_of(dataset[0]) == [[5, 6, eod, 7], [6, eod, 7, 8], [1, 1, 1, 1]]
         assert fields_of(dataset[1]) == [[8, 1, eod, 0], [1, eod, 0, 0], [1, 1, 0, 0]]
 
+    def test_padding_in_the_data_files_stays_masked(self, tmp_path):
+        dataset = make_dataset(tmp_path, [5, 9, 9, 9, 9, 9, 6, 7, 9], pad=9, eod=9)
+        assert fields_of(dataset[0]) == [[5, 9, 0, 0], [9, 0, 0, 0], [1, 0, 0, 0]]
+        assert fields_of(dataset[1]) == [[9, 0, 6, 7], [0, 6, 7, 9], [0, 1, 1, 1]]
+
     def test_forked_loader_worker(self, tmp_path):
         dataset = make_dataset(tmp_path, [5, 6, 9, 7, 8], pad=9, eod=9)
         [batch] = torch.utils.data.DataLoader(
