@@ -3,100 +3,156 @@
 A reentrant checkpoint has a backward pass only if one of its inputs needs a gradient. Where none
 does, but a parameter behind the checkpointed function trains, we make the first input need one.
 Layers in which nothing trains gain no backward pass.
+
+That backward pass hangs if the function returns a parameter, as an MLP returns its bias: autograd
+makes the parameter an output of the checkpoint, which then recomputes itself without end. So the
+checkpoint gets a detached bias to return.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any, Sequence
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
+from .._compiling import never_compiled
 from .._upstream import TE_LAYERS
 
+if TYPE_CHECKING:
+    from torch.nn import Module
+
 ID = "frozen-input-recompute"
-HOMES = (
-    "megatron.core.tensor_parallel.random",
-    "megatron.core.activation_policy.recompute.checkpointing",  # from 0.21
+NO_GRADIENT = (
+    "Recomputed layers get no gradient, because their input is frozen. The fix makes the input "
+    "need a gradient, so these layers now train."
 )
+RETURNS_BIAS = (
+    "A recomputed MLP returns its bias parameter, which would hang the backward pass. The fix has "
+    "it return a detached bias."
+)
+RANDOM = "megatron.core.tensor_parallel.random"
+CHECKPOINT_MODULES = (RANDOM, "megatron.core.activation_policy.recompute.checkpointing")
+TE_MODULES = (TE_LAYERS, "megatron.core.transformer.custom_layers.transformer_engine")
+CHECKPOINT = "checkpoint(function, distribute_saved_activations)"
+TE_CHECKPOINT = (
+    "te_checkpoint(forward_func, distribute_saved_activations, get_rng_state_tracker, tp_group)"
+)
+CLOSURE_NAMES = ("self", "start", "end")  # what tells which layers a closure of Megatron's runs
 
 
-def _wrapper(
-    original: Function, function_at: int, inputs_from: int, is_right: Function | None = None
-) -> Function:
+def wrap_checkpoint(original: Function) -> Function:
     def checkpoint(*args: Any, **kwargs: Any) -> Any:
-        index = _input_to_mark(args, kwargs, function_at, inputs_from)
-        if (
-            index is not None
-            and not (is_right and is_right(args[0]))
-            and acts(
-                ID, "recomputed layers with a frozen input were to get no gradient; gave them one"
-            )
-        ):
-            args = (*args[:index], args[index].detach().requires_grad_(), *args[index + 1 :])
-        return original(*args, **kwargs)
+        if not args:
+            return original(**kwargs)
+        function, inputs = args[0], list(args[1:])
+        index = _find_frozen_input(function, inputs, kwargs)
+        if index is not None and should_fix(ID, NO_GRADIENT):
+            inputs[index] = inputs[index].detach().requires_grad_()
+        if _returns_bias(function, inputs, kwargs):
+            function = functools.partial(_call_without_returning_parameters, function)
+        return original(function, *inputs, **kwargs)
 
     return checkpoint
 
 
-def wrap_plain(original: Function) -> Function:
-    return _wrapper(original, 0, 2)
-
-
-def wrap_te(original: Function) -> Function:
-    return _wrapper(original, 0, 4)
-
-
 def wrap_without_output(original: Function) -> Function:
-    @inspection(ID)
-    def keeps_the_graph(checkpoint: Any) -> bool:
-        """As it does from 0.21, by not checkpointing."""
-        import torch
+    def checkpoint(self: object, *args: Any, **kwargs: Any) -> Any:
+        if not args:
+            return original(self, **kwargs)
+        function, inputs = args[0], list(args[1:])
+        index = _find_frozen_input(function, inputs, kwargs)
+        if index is None or not _cuts_the_graph(original, type(self)):
+            return original(self, *args, **kwargs)
+        if should_fix(ID, NO_GRADIENT):
+            inputs[index] = inputs[index].detach().requires_grad_()
+        return original(self, function, *inputs, **kwargs)
 
-        weight = torch.ones(1, device="cpu", requires_grad=True)
-        return bool(original(type(checkpoint)(), weight.mul, weight.detach()).requires_grad)
-
-    return _wrapper(original, 1, 2, keeps_the_graph)
+    return checkpoint
 
 
-@inspection(ID)
-def _input_to_mark(args: Any, kwargs: Any, function_at: int, inputs_from: int) -> int | None:
+@never_compiled
+def _cuts_the_graph(checkpoint: Function, checkpoint_class: type) -> bool:
+    """From 0.21 it does not: it runs a function with frozen inputs without checkpointing."""
+    return bool(_probe(checkpoint, checkpoint_class))
+
+
+@never_raises(ID)
+@functools.lru_cache(maxsize=None)
+def _probe(checkpoint: Function, checkpoint_class: type) -> bool:
     import torch
 
-    inputs = (*args[inputs_from:], *kwargs.values())
-    if not torch.is_grad_enabled() or any(torch.is_tensor(x) and x.requires_grad for x in inputs):
+    weight = torch.ones(1, device="cpu", requires_grad=True)
+    return not checkpoint(checkpoint_class(), weight.mul, weight.detach()).requires_grad
+
+
+def _has_backward_pass(inputs: Sequence[object], kwargs: dict[str, object]) -> bool:
+    import torch
+
+    return any(torch.is_tensor(each) and each.requires_grad for each in (*inputs, *kwargs.values()))
+
+
+@never_raises(ID)
+def _find_frozen_input(
+    function: Function, inputs: Sequence[object], kwargs: dict[str, object]
+) -> int | None:
+    """The index of the input that has to need a gradient, if layers that train would get none."""
+    import torch
+
+    if not torch.is_grad_enabled() or _has_backward_pass(inputs, kwargs):
         return None
-    floats = (i for i, x in enumerate(args) if torch.is_tensor(x) and x.is_floating_point())
-    index = next(floats, None)
-    modules = [] if index is None else _modules_behind(args[function_at])
-    trains = any(p.requires_grad for module in modules for p in module.parameters())
-    return index if trains else None
+    for index, value in enumerate(inputs):
+        if torch.is_tensor(value) and value.is_floating_point():
+            modules = _find_modules_behind(function)
+            trains = any(p.requires_grad for module in modules for p in module.parameters())
+            return index if trains else None
+    return None
 
 
-def _modules_behind(function: Any) -> list[Any]:
+@never_raises(ID)
+def _returns_bias(function: Function, inputs: Sequence[object], kwargs: dict[str, object]) -> bool:
+    import torch
+
+    if not torch.is_grad_enabled() or not _has_backward_pass(inputs, kwargs):
+        return False
+    mlps = [module for module in _find_modules_behind(function) if hasattr(module, "linear_fc2")]
+    return any(getattr(mlp.config, "add_bias_linear", False) for mlp in mlps)
+
+
+def _call_without_returning_parameters(function: Function, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    outputs = function(*args, **kwargs)
+    is_recomputing = torch.is_grad_enabled()  # then the bias has to be itself, to get its gradient
+    if is_recomputing or not isinstance(outputs, tuple):
+        return outputs
+    returns_parameter = any(isinstance(each, torch.nn.Parameter) for each in outputs)
+    if returns_parameter and should_fix(ID, RETURNS_BIAS):
+        return tuple(x.detach() if isinstance(x, torch.nn.Parameter) else x for x in outputs)
+    return outputs
+
+
+def _find_modules_behind(function: Function) -> list[Module]:
     """Megatron checkpoints a module, a method, or a closure over `self`."""
     import torch
 
     while isinstance(function, functools.partial):
         function = function.func
-    if not inspect.isfunction(function):
-        held = {"self": getattr(function, "__self__", function)}
-    else:
+    if inspect.isfunction(function):
         cells = zip(function.__code__.co_freevars, function.__closure__ or ())
-        held = {name: cell.cell_contents for name, cell in cells if name in _TELLING}
-    owner = held.get("self")
+        captured = {name: cell.cell_contents for name, cell in cells if name in CLOSURE_NAMES}
+    else:
+        captured = {"self": getattr(function, "__self__", function)}
+    owner: Any = captured.get("self")
     if not isinstance(owner, torch.nn.Module):
         return []
-    if {"start", "end"} <= held.keys() and hasattr(owner, "layers"):
-        return list(owner.layers[held["start"] : held["end"]])
-    is_core = (
-        hasattr(owner, "core_attention") and getattr(function, "__name__", "") == "custom_forward"
-    )
-    return [owner.core_attention if is_core else owner]
+    if "start" in captured and "end" in captured and hasattr(owner, "layers"):
+        return list(owner.layers[captured["start"] : captured["end"]])
+    if hasattr(owner, "core_attention") and getattr(function, "__name__", "") == "custom_forward":
+        return [owner.core_attention]
+    return [owner]
 
-
-_TELLING = ("self", "start", "end")
 
 FIX = Fix(
     id=ID,
@@ -110,30 +166,28 @@ FIX = Fix(
         When(
             "recompute_granularity",
             only_if="the embeddings are frozen under layers that train, as in LoRA",
-        )
+        ),
+        When(
+            "recompute_granularity == 'selective' and add_bias_linear",
+            releases=Releases("0.12"),
+            only_if="--recompute-modules names mlp",
+        ),
     ],
     targets=[
         Target(
-            wrap_plain,
-            *(f"{m}:checkpoint(function, distribute_saved_activations)" for m in HOMES),
+            wrap_checkpoint,
+            *(f"{module}:{CHECKPOINT}" for module in CHECKPOINT_MODULES),
             innermost=True,
         ),
         Target(
-            wrap_te,
-            *(
-                f"{module}:te_checkpoint(forward_func, distribute_saved_activations, "
-                "get_rng_state_tracker, tp_group)"
-                for module in (
-                    TE_LAYERS,
-                    "megatron.core.transformer.custom_layers.transformer_engine",
-                )
-            ),
+            wrap_checkpoint,
+            *(f"{module}:{TE_CHECKPOINT}" for module in TE_MODULES),
             optional=True,
             innermost=True,
         ),
         Target(
             wrap_without_output,
-            f"{HOMES[0]}:CheckpointWithoutOutput.checkpoint(self, run_function)",
+            f"{RANDOM}:CheckpointWithoutOutput.checkpoint(self, run_function)",
             optional=True,
         ),
     ],

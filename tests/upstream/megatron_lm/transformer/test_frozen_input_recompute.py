@@ -18,7 +18,7 @@ BLOCK = {**UNIFORM, 'recompute_method': 'block'}
 SELECTIVE = {'recompute_granularity': 'selective', 'recompute_modules': ['mlp']}
 
 
-def make_model(trains, **recompute):
+def make_model(trains, add_bias_linear=False, **recompute):
     """Only the parameters whose names contain `trains` do."""
     if recompute.keys() - TransformerConfig.__dataclass_fields__.keys():
         pytest.skip('this release cannot recompute that')
@@ -29,7 +29,7 @@ def make_model(trains, **recompute):
         num_layers=4,
         hidden_size=8,
         num_attention_heads=2,
-        add_bias_linear=False,
+        add_bias_linear=add_bias_linear,
         hidden_dropout=0,
         attention_dropout=0,
         pipeline_model_parallel_size=parallel_state.get_pipeline_model_parallel_world_size(),
@@ -82,6 +82,15 @@ class TestFrozenInputRecompute:
         Utils.initialize_model_parallel(1, pp)
         found = gradients(make_model(trains, **recompute))
         torch.testing.assert_close(found, gradients(make_model(trains)), rtol=1e-5, atol=1e-8)
+
+    @pytest.mark.parametrize('trains', ['linear_fc', 'linear_fc1.weight', ''])
+    def test_recomputed_mlp_that_returns_its_bias(self, trains):
+        Utils.initialize_model_parallel(1, 1)
+        model = make_model(trains, add_bias_linear=True, **SELECTIVE)
+        model(*inputs())
+        assert all(p.is_leaf for p in model.parameters()), 'the backward pass would hang'
+        expected = gradients(make_model(trains, add_bias_linear=True))
+        torch.testing.assert_close(gradients(model), expected, rtol=1e-5, atol=1e-7)
 
     def test_frozen_block_gains_no_backward_pass(self):
         Utils.initialize_model_parallel(1, 1)
