@@ -17,9 +17,10 @@ import tempfile
 from pathlib import Path
 from typing import Any, Iterator, Sequence
 
-from mcore_fixes.bundle import PatchError, export, patching, stack
+from mcore_fixes.bundle import Patch, PatchError, export, patching, stack
 from mcore_fixes.engine import registry
 from mcore_fixes.fix import Fix
+from mcore_fixes.releases import Release
 
 from . import results, selection
 from .environments import Setup, is_affected, setup_for
@@ -27,6 +28,7 @@ from .selection import Batch
 
 # How a test shows a fault, as opposed to a test that could not run.
 FAULTS = ("RuntimeError: call of ", "crashes (SIGABRT)")
+OUR_RELEASES = ("0.1.0", "0.2.0")
 OFF = {"MCORE_FIXES_DISABLE": "all"}
 
 
@@ -34,10 +36,10 @@ def survey(root: Path) -> list[patching.Entry]:
     return patching.survey(list(registry.fixes().values()), patching.trees(root))
 
 
-def patched_copy(source: Path, copy: Path) -> Path:
-    """A copy of a release with its whole series applied, the opt-in patches too."""
+def patched_copy(source: Path, copy: Path, only: Fix | None = None) -> Path:
+    """A copy of a release with one fix's patch, or else with all of them, the opt-in ones too."""
     shutil.copytree(source, copy, copy_function=_link_or_copy)
-    patching.change(survey(copy), reverse=False)
+    patching.change([entry for entry in survey(copy) if only in (None, entry.fix)], reverse=False)
     return copy
 
 
@@ -45,6 +47,12 @@ def _link_or_copy(source: str, copy: str) -> None:
     """With the same times, so that the bytecode stays valid."""
     same_disk = os.stat(source).st_dev == os.stat(os.path.dirname(copy)).st_dev
     (os.link if same_disk else shutil.copy2)(source, copy)
+
+
+def as_released(tree: patching.Tree, version: str) -> list[Patch]:
+    """The patches that an earlier release of ours had for the tree, and that have changed."""
+    superseded = [p for p in tree.patches if p.is_superseded and tree.releases[0] in p.releases]
+    return [patch for patch in superseded if patch.path.parent.name == version]
 
 
 def applying_problems(source: Path) -> Iterator[str]:
@@ -56,10 +64,7 @@ def applying_problems(source: Path) -> Iterator[str]:
             yield f"{entry.fix.id}: its patch also fits {entry.tree.version}, which has no fault"
     tree = entries[0].tree
     good = [entry.patch for entry in entries if entry.patch and entry.state == patching.NOT_APPLIED]
-    subsets = [
-        good,
-        [p for p in tree.patches if p.is_superseded and tree.releases[0] in p.releases],
-    ]
+    subsets = [good, *(as_released(tree, version) for version in OUR_RELEASES)]
     subsets += [[patch] for patch in good] + [[p for p in good if p != patch] for patch in good]
     for subset in subsets:
         patches = [patch for patch in tree.patches if patch in subset]
@@ -107,6 +112,29 @@ def testing_problems(
                 yield f"{fix.id}: its test fails with {way}: {outcomes[fix.id]['failures']}"
             elif odd := [t for t, b in outcomes[fix.id]["bits"].items() if wrapped.get(t, b) != b]:
                 yield f"{fix.id}: with {way}, other bits than with the plugin in {odd}"
+
+
+def mixing_problems(release: Release, patched_fix: Fix) -> Iterator[str]:
+    """One fix as a patch, and all others as wrappers. Runs the tests of those that it is near."""
+    setup = setup_for(release)
+    [patch] = [e.patch for e in survey(setup.folders()[0]) if e.fix is patched_fix and e.patch]
+    modules = {name[: -len(".py")].replace("/", ".") for name in patch.files}
+    runnable = [
+        fix
+        for fix in registry.fixes().values()
+        if release.project in fix.affected
+        and is_affected(fix, release)
+        and setup_for(release, fix) == setup
+    ]
+    near = [f for f in runnable if f is patched_fix or modules & set(f.modules(release.project))]
+    if not near:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        tree = patched_copy(setup.folders()[0], Path(folder, "patched"), only=patched_fix)
+        outcomes = run_tests(setup, near, ahead=[tree], MCORE_FIXES_DISABLE=patched_fix.id)
+    for fix_id, outcome in outcomes.items():
+        if "failures" in outcome:
+            yield f"{fix_id}: beside the patch of {patched_fix.id}: {outcome['failures']}"
 
 
 def harm_problems(setup: Setup, fixes: Sequence[Fix], **options: Any) -> Iterator[str]:

@@ -40,7 +40,7 @@ class Log(list):
             self.path.write_text("\n".join(self))
 
 
-def has_fault(fix_id):
+def has_bug(fix_id):
     return (
         registry.fixes()[fix_id]
         .affected["megatron-core"]
@@ -49,7 +49,7 @@ def has_fault(fix_id):
 
 
 def needs_the_bug(fix_id):
-    return pytest.mark.skipif(not has_fault(fix_id), reason="this release does not have the bug")
+    return pytest.mark.skipif(not has_bug(fix_id), reason="this release does not have the bug")
 
 
 def import_plugin(**variables):
@@ -62,6 +62,17 @@ def import_plugin(**variables):
     logging.getLogger("mcore_fixes").addHandler(handler)
     hooks.install(fixes)
     return logged
+
+
+def around(holder, name, call):
+    """A closure without `__wrapped__`, as ms-swift writes them."""
+    inner = getattr(holder, name)
+
+    def theirs(*args, **kwargs):
+        return call(inner, *args, **kwargs)
+
+    is_static = isinstance(vars(holder)[name], staticmethod)
+    setattr(holder, name, staticmethod(theirs) if is_static else theirs)
 
 
 def results_on_ranks(work, size=2, backend="gloo", deadline=60):

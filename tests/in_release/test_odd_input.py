@@ -11,7 +11,7 @@ from mcore_fixes.fix import Releases
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 
-from .conftest import CASES, has_fault, import_plugin, on_ranks
+from .conftest import CASES, has_bug, import_plugin, on_ranks
 
 PLACES = [
     (target, place)
@@ -97,7 +97,7 @@ def test_expert_layer_in_a_converter():
     assert on_ranks(work, 1, backend=None) == [(True, [])]
 
 
-@pytest.mark.skipif(has_fault("expert-grad-group"), reason="the layers themselves need that group")
+@pytest.mark.skipif(has_bug("expert-grad-group"), reason="the layers themselves need that group")
 def test_release_without_expert_tensor_parallelism():
     """Up to 0.9, and in checkouts such as 0.10.0rc0 whose number makes us wrap their layers."""
 

@@ -17,20 +17,9 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.pipeline_parallel import p2p_communication as p2p
 from megatron.core.tensor_parallel import cross_entropy
 
-from .conftest import each_case, has_fault, import_plugin, needs_the_bug, on_ranks
+from .conftest import around, each_case, has_bug, import_plugin, needs_the_bug, on_ranks
 
 COMMUNICATOR = getattr(p2p, "P2PCommunicator", p2p)
-
-
-def around(holder, name, call):
-    """A closure without `__wrapped__`, as ms-swift writes them."""
-    inner = getattr(holder, name)
-
-    def theirs(*args, **kwargs):
-        return call(inner, *args, **kwargs)
-
-    is_static = isinstance(vars(holder)[name], staticmethod)
-    setattr(holder, name, staticmethod(theirs) if is_static else theirs)
 
 
 def passing_through(inner, *args, **kwargs):
@@ -236,7 +225,7 @@ def test_own_cure_of_reduce(with_theirs):
 
 @pytest.mark.parametrize("fix_id", ["reduce-noncontiguous", "gathered-logits-loss"])
 def test_replaced_function_is_never_called_fine(fix_id):
-    if not has_fault(fix_id):
+    if not has_bug(fix_id):
         pytest.skip("the fix stays out of this release")
 
     def work():
@@ -257,6 +246,6 @@ def test_trainer_that_marks_uninitialised_weights_itself(with_theirs):
         with_theirs(lambda: around(tensor_parallel.ColumnParallelLinear, "__init__", marking))
         return worker.run("uninitialized-grad-norm", "megatron-core")
 
-    if not has_fault("uninitialized-grad-norm"):
+    if not has_bug("uninitialized-grad-norm"):
         pytest.skip("upstream's own marks refuse theirs")
     assert on_ranks(work) == [5, 5]

@@ -17,7 +17,7 @@ from mcore_fixes.verify.reproducers import _common
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import p2p_communication
 
-from .conftest import has_fault, import_plugin, needs_the_bug, on_ranks
+from .conftest import has_bug, import_plugin, needs_the_bug, on_ranks
 
 
 def error_of(function, *args):
@@ -44,7 +44,7 @@ def test_fix_holds_in_a_full_compiled_graph_and_logs_once():
         return *results, len(logged), mcore_fixes.status()["reduce-noncontiguous"]["hits"]
 
     right = [[11, 33], [22, 44]]
-    is_faulty = has_fault("reduce-noncontiguous")
+    is_faulty = has_bug("reduce-noncontiguous")
     assert on_ranks(work) == [(right, right, is_faulty, is_faulty)] * 2
 
 

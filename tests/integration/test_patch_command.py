@@ -254,13 +254,23 @@ def test_closed_pipe_is_no_failure(tree, patch, patchable):
 
 
 @pytest.mark.parametrize("action", ["apply", "revert"])
-def test_tree_that_an_earlier_release_of_ours_patched(tree, patch, action):
+@pytest.mark.parametrize("version", check_patches.OUR_RELEASES)
+def test_tree_that_an_earlier_release_of_ours_patched(tree, patch, action, version):
     patch(action)
     expected = snapshot(tree)
     patch("revert")
     [found] = patching.trees(tree)
-    old = [each for each in found.patches if each.is_superseded]
-    for name, content in stack.build(found.files, old, found.patches).items():
+    old = check_patches.as_released(found, version)
+    # 0.2.0 had all the other patches too, as they are today.
+    unchanged = [
+        entry.patch
+        for entry in check_patches.survey(tree)
+        if version == "0.2.0"
+        and not entry.fix.opt_in
+        and all(p.fix_id != entry.fix.id for p in old)
+    ]
+    series = [each for each in found.patches if each in old or each in unchanged]
+    for name, content in stack.build(found.files, series, found.patches).items():
         (tree / name).write_bytes(content)
     assert patch("list").count("outdated") == len(old) > 0
     patch(action)

@@ -5,7 +5,7 @@ import pytest
 from mcore_fixes.engine import registry
 from mcore_fixes.releases import TESTED
 from tools import check_patches, matrix, selection
-from tools.environments import BASES, Setup, is_affected, setup_for, setup_of
+from tools.environments import BASES, Setup, is_affected, release, setup_for, setup_of
 
 BEYOND = pytest.mark.beyond_ci
 FOR_CI = selection.for_ci()
@@ -55,6 +55,20 @@ def test_patches_apply_and_revert(release):
     assert list(check_patches.applying_problems(setup_for(release).folders()[0])) == []
 
 
+def mixes():
+    for version in ("0.14.0", "0.16.1", "0.18.2"):
+        row = release(f"megatron-core=={version}")
+        for fix in registry.fixes().values():
+            if row.project in fix.affected and is_affected(fix, row):
+                marks = [] if (version, fix.id) == ("0.14.0", "cp-masked-loss") else [BEYOND]
+                yield pytest.param(row, fix, marks=marks, id=f"{version}-{fix.id}")
+
+
+@pytest.mark.parametrize("row, fix", list(mixes()))
+def test_one_patch_beside_the_wrappers_of_the_other_fixes(row, fix):
+    assert list(check_patches.mixing_problems(row, fix)) == []
+
+
 def pytest_in(setup, *arguments, **variables):
     done = setup.run(
         "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *arguments, **variables
@@ -65,21 +79,24 @@ def pytest_in(setup, *arguments, **variables):
 @pytest.mark.parametrize(
     "version, files",
     [
-        ("0.16.1", "observing odd_input whole_kinds other_wrappers"),
-        ("0.16.1", "ranks"),
-        ("0.15.3", "stored"),  # which has the faults of the datasets too
+        ("0.16.1", "observing odd_input whole_kinds other_wrappers trainers_changes"),
+        ("0.16.1", "ranks compiled"),
+        ("0.15.3", "stored trainers_changes"),  # which has the bugs of the datasets too
+        ("0.17.1", "trainers_changes"),
+        ("0.11.0", "trainers_changes"),
         ("0.9.0", "odd_input"),
         *(
             pytest.param(version, "observing odd_input other_wrappers ranks", marks=BEYOND)
             for version in ("0.9.0", "0.12.3", "0.21.0")
         ),
-        pytest.param("0.21.0", "stored whole_kinds", marks=BEYOND),
+        pytest.param("0.21.0", "stored whole_kinds trainers_changes", marks=BEYOND),
+        *(pytest.param(v, "compiled trainers_changes", marks=BEYOND) for v in ("0.14.0", "0.19.2")),
     ],
 )
 def test_plugin_beside_other_code(version, files):
     paths = (f"tests/in_release/test_{name}.py" for name in files.split())
-    # Only test_ranks is about the compiler, and Megatron's own fused functions compile slowly.
-    compiler = {} if "ranks" in files else {"TORCHDYNAMO_DISABLE": "1"}
+    # Megatron's own fused functions compile slowly.
+    compiler = {} if "ranks" in files or "compiled" in files else {"TORCHDYNAMO_DISABLE": "1"}
     pytest_in(setup_of("megatron-core", version), *paths, **compiler)
 
 

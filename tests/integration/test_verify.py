@@ -120,7 +120,7 @@ def test_hang_leaves_no_process_behind(affected, tree, tmp_path, ending, in_impo
     hang = f"""
 def _reduce(input_, group):
     import os, time
-    if type(group).__name__ == "SilentGroup":  # the plugin's probe
+    if type(group).__name__ == "ProbeGroup":  # the plugin's probe
         return input_
     print(os.getpid(), os.getppid(), file=open({str(pids)!r}, "a"), flush=True)
     time.sleep(600)
