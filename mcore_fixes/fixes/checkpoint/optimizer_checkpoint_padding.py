@@ -1,7 +1,8 @@
 """Fully reshardable optimizer checkpoints are corrupt if the gradients lie in several buckets.
 
 The state is gathered without the padding at the end of each bucket, and then cut into parameters
-at offsets that include it. Where a probe shows that, the offsets lose the padding for that call.
+at offsets that include it. Where a probe shows that, `param_index_map` loses the padding for that
+call.
 """
 
 from __future__ import annotations
@@ -10,79 +11,105 @@ import functools
 from contextlib import ExitStack
 from itertools import accumulate
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Dict, Tuple
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
-from .._calls import argument, replacing_attribute
-from .._upstream import MEGATRON_LM, SHARDED_OPTIMIZER
+from .._calls import Arguments, replacing_attribute
+from .._upstream import DISTRIBUTED_OPTIMIZER, MEGATRON_LM
+
+if TYPE_CHECKING:
+    from torch.nn import Parameter
+
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBuffer as Buffer
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    IndexMap = Dict[Parameter, Tuple[int, int, int]]  # each parameter's start, end and bucket
 
 ID = "optimizer-checkpoint-padding"
+MESSAGE = (
+    "Megatron would cut the gathered optimizer state at offsets that include the buckets' padding, "
+    "and so save it corrupted. The fix uses the true offsets. Checkpoints that were saved without "
+    "the fix hold corrupt optimizer state."
+)
 GATHER = "get_parameter_state_dp_zero"
 
 
 def wrap(original: Function) -> Function:
-    def sharded_state(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def sharded_state(self: DistributedOptimizer, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(("model_sharded_state_dict", "is_loading"), args, kwargs)
         # For loading, the slices are only somewhere to put the values.
-        if not _is_at_risk(self, original) or argument(args, kwargs, 1, "is_loading"):
+        if not _is_at_risk(self, original) or arguments.get("is_loading"):
             return original(self, *args, **kwargs)
         gather = getattr(self, GATHER)
-        with ExitStack() as stack:
+        with ExitStack() as until_saved:
 
-            def gather_and_move(*given: Any, **options: Any) -> Any:
-                state = gather(*given, **options)
-                for buffer, places in _unpadded_places(self, state) or ():
-                    if acts(
-                        ID, "optimizer state was cut at padded offsets; cut it at the true ones"
-                    ):
-                        stack.enter_context(replacing_attribute(buffer, "param_index_map", places))
+            def gather_and_correct_offsets(*args: Any, **kwargs: Any) -> Any:
+                state = gather(*args, **kwargs)
+                for buffer in _find_buffers_gathered_unpadded(self, state) or ():
+                    if should_fix(ID, MESSAGE):
+                        index_map = _without_padding(buffer)
+                        until_saved.enter_context(
+                            replacing_attribute(buffer, "param_index_map", index_map)
+                        )
                 return state
 
-            stack.enter_context(replacing_attribute(self, GATHER, gather_and_move))
-            return original(self, *args, **kwargs)
+            with replacing_attribute(self, GATHER, gather_and_correct_offsets):
+                return original(self, *args, **kwargs)
 
     return sharded_state
 
 
-def _padding_before(buffer: Any) -> list[int]:
-    return [0, *accumulate(b.grad_data.numel() - b.numel_unpadded for b in buffer.buckets[:-1])]
+def _padding_before_each_bucket(buffer: Buffer) -> list[int]:
+    paddings = [bucket.grad_data.numel() - bucket.numel_unpadded for bucket in buffer.buckets]
+    return [0, *accumulate(paddings[:-1])]
 
 
-@inspection(ID)
-def _is_at_risk(optimizer: Any, original: Function) -> bool:
-    is_padded = any(_padding_before(buffer)[-1] for buffer in optimizer.buffers)
-    return is_padded and _cuts_at_padded_offsets(original)
+def _without_padding(buffer: Buffer) -> IndexMap:
+    padding = _padding_before_each_bucket(buffer)
+    return {
+        parameter: (start - padding[bucket], end - padding[bucket], bucket)
+        for parameter, (start, end, bucket) in buffer.param_index_map.items()
+    }
 
 
-@inspection(ID)
-def _unpadded_places(optimizer: Any, state: Any) -> list[tuple[Any, dict[Any, Any]]]:
+@never_raises(ID)
+def _is_at_risk(optimizer: DistributedOptimizer, sharded_state: Function) -> bool:
+    is_padded = any(any(_padding_before_each_bucket(buffer)) for buffer in optimizer.buffers)
+    return is_padded and _cuts_at_padded_offsets(sharded_state)
+
+
+@never_raises(ID)
+def _find_buffers_gathered_unpadded(
+    optimizer: DistributedOptimizer, state: dict[int, Any] | None
+) -> list[Buffer]:
+    if not state:  # only the first DP rank gets it
+        return []
     found = []
-    for index, buffer in enumerate(optimizer.buffers if state else ()):
-        [tensors], shifts = state[index].values(), _padding_before(buffer)
-        if (
-            shifts[-1] and len(tensors["param"]) == buffer.numel_unpadded
-        ):  # or someone has padded it
-            places = buffer.param_index_map.items()
-            found.append(
-                (buffer, {p: (a - shifts[n], b - shifts[n], n) for p, (a, b, n) in places})
-            )
+    for index, buffer in enumerate(optimizer.buffers):
+        [tensors] = state[index].values()
+        is_unpadded = len(tensors["param"]) == buffer.numel_unpadded  # unless a trainer pads it
+        if is_unpadded and any(_padding_before_each_bucket(buffer)):
+            found.append(buffer)
     return found
 
 
 @functools.lru_cache(maxsize=None)
 def _cuts_at_padded_offsets(sharded_state: Function) -> bool:
-    """With one value of padding before it, a parameter at offset 2 is the second value."""
+    """The gathered values are 0, 1, 2. After one value of padding, offset 2 should give the 1."""
     import torch
 
     from megatron.core.dist_checkpointing import ShardedTensor
 
     values = torch.arange(3.0, device="cpu")
-    parameter, bucket = values[:1], SimpleNamespace(grad_data=values[:2], numel_unpadded=1)
+    parameter = values[:1]
+    bucket = SimpleNamespace(grad_data=values[:2], numel_unpadded=1)
     buffer = SimpleNamespace(buckets=[bucket] * 2, param_index_map={parameter: (2, 3, 1)})
     optimizer = SimpleNamespace(buffers=[buffer], gbuf_ranges=[{"type": None}])
     setattr(optimizer, GATHER, lambda **unused: {0: {"type": {"param": values}}})
     model = {"weight": ShardedTensor.from_rank_offsets("weight", parameter)}
-    return bool(sharded_state(optimizer, model, False, {})[0]["param"].data == 2)
+    state = sharded_state(optimizer, model, is_loading=False, metadata={})
+    return bool(state[0]["param"].data == 2)
 
 
 FIX = Fix(
@@ -104,7 +131,7 @@ FIX = Fix(
     targets=[
         Target(
             wrap,
-            f"{SHARDED_OPTIMIZER}.sharded_param_state_fully_reshardable"
+            f"{DISTRIBUTED_OPTIMIZER}.sharded_param_state_fully_reshardable"
             "(self, model_sharded_state_dict, is_loading)",
             innermost=True,
         )

@@ -6,36 +6,55 @@ increments. We give each its own, with the count that was saved.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
-from .._upstream import SHARDED_OPTIMIZER
+from .._upstream import DISTRIBUTED_OPTIMIZER
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 ID = "resume-adam-step"
+MESSAGE = (
+    "After loading, all parameters share one Adam step count, which each of them would increment. "
+    "The fix gives each parameter its own."
+)
 
 
 def wrap(original: Function) -> Function:
-    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(
+        self: DistributedOptimizer, state_dict: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
         result = original(self, state_dict, *args, **kwargs)
-        found = _sharing_a_step(self, state_dict)
-        if found and acts(ID, "all parameters shared one step count; gave each its own"):
-            for state in found[0]:
-                state["step"] = state["step"].new_full((), found[1])
+        saved_step = _read_saved_step_if_shared(self, state_dict)
+        if saved_step is not None and should_fix(ID, MESSAGE):
+            for state in _list_states_with_a_step(self):
+                state["step"] = state["step"].new_full((), saved_step)
         return result
 
     return load_state_dict
 
 
-@inspection(ID)
-def _sharing_a_step(optimizer: Any, state_dict: Any) -> Any:
-    """Those states, and the saved count: one sharding format overwrites it with the live one."""
+def _list_states_with_a_step(optimizer: DistributedOptimizer) -> list[dict[str, Tensor]]:
     import torch
 
-    states = [s for s in optimizer.optimizer.state.values() if torch.is_tensor(s.get("step"))]
-    if len({id(state["step"]) for state in states}) == len(states):
+    return [
+        state for state in optimizer.optimizer.state.values() if torch.is_tensor(state.get("step"))
+    ]
+
+
+@never_raises(ID)
+def _read_saved_step_if_shared(
+    optimizer: DistributedOptimizer, state_dict: dict[str, Any]
+) -> float | None:
+    """From the checkpoint, because one sharding format overwrites the loaded count."""
+    steps = [state["step"] for state in _list_states_with_a_step(optimizer)]
+    if len(set(map(id, steps))) == len(steps):
         return None
-    return states, state_dict["optimizer"]["param_groups"][0]["step"]
+    return float(state_dict["optimizer"]["param_groups"][0]["step"])
 
 
 FIX = Fix(
@@ -54,5 +73,5 @@ FIX = Fix(
             only_if="the image has neither Transformer Engine nor apex",
         )
     ],
-    targets=[Target(wrap, f"{SHARDED_OPTIMIZER}.load_state_dict(self, state_dict)")],
+    targets=[Target(wrap, f"{DISTRIBUTED_OPTIMIZER}.load_state_dict(self, state_dict)")],
 )
