@@ -13,7 +13,7 @@ from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from .. import projects
-from ..fixes.checkpoint.checkpoint_writer_hang import WRITER
+from ..fixes.checkpoint.checkpoint_writer_hang.dead_writers import WRITER
 from . import weights
 from .case import Case, setting
 
