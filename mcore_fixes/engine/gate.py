@@ -118,11 +118,3 @@ def never_raises(fix_id: str) -> Callable[[Callable[P, T]], Callable[P, T | None
         return guarded
 
     return decorate
-
-
-def acts(fix_id: str, message: str | None) -> bool:
-    """For the wrappers that do not ask `should_fix` yet."""
-    return should_fix(fix_id, message) if message else should_fix_uncounted(fix_id)
-
-
-inspection, stand_back = never_raises, warn_left_alone

@@ -59,13 +59,3 @@ def replacing_attribute(holder: object, name: str, value: object) -> Iterator[No
     finally:
         del attributes[name]
         attributes.update(before)
-
-
-def argument(args: Any, kwargs: Any, index: int, name: str) -> Any:
-    return args[index] if index < len(args) else kwargs.get(name)
-
-
-def replaced(args: Any, kwargs: Any, index: int, name: str, value: Any) -> tuple[Any, Any]:
-    if index < len(args):
-        return (*args[:index], value, *args[index + 1 :]), kwargs
-    return args, {**kwargs, name: value}

@@ -1,13 +1,20 @@
-"""Looking at a tensor's layout."""
+"""Looking at a tensor's layout, and keeping tensors alive."""
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from typing import Sequence
 
 
-def needs_copy(value: Any) -> bool:
+def is_noncontiguous(value: object) -> bool:
     """Whether `value` is a dense tensor whose elements do not lie in order in memory."""
     import torch
 
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return is_dense and not value.is_contiguous()
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    return not value.is_contiguous()
+
+
+def keep_alive(tensors: Sequence[object], handle: object) -> None:
+    """Nothing else refers to our copies while an asynchronous operation uses them."""
+    weakref.finalize(handle, list(tensors).clear)

@@ -43,7 +43,7 @@ def test_nemo_trains_with_the_settings_that_hung(version, tp, fix_id):
     assert "sanity check started" in broken.stdout and "sanity check ended" not in broken.stdout
 
     cured = fit(2, "plugin")
-    assert f"{fix_id}: a pipeline stage produced torch.float32" in cured.stdout + cured.stderr
+    assert f"{fix_id}: A pipeline stage produced torch.float32" in cured.stdout + cured.stderr
     (_, losses), (_, expected) = last_json(cured)[0], last_json(fit(1))[0]
     assert expected[-1] < expected[0] - 1
     assert losses == pytest.approx(expected, abs=5e-3)

@@ -6,37 +6,48 @@ shows an overflow, we pass Python's integers.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Sequence
 
-from ...engine.gate import acts, inspection
+from ...engine import layers
+from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 
+if TYPE_CHECKING:
+    from megatron.core.datasets.indexed_dataset import _IndexWriter
+
 ID = "dataset-index-overflow"
-LARGEST = 2**31 - 1
+MESSAGE = (
+    "The offsets of this dataset's index would overflow 32 bits. The fix widens them. Merge again "
+    "any dataset of this size that was merged without the fix."
+)
+INT32_MAX = 2**31 - 1
 
 
 def wrap(original: Function) -> Function:
-    @inspection(ID)
-    def overflows(writer: Any, lengths: Any) -> bool:
-        import numpy
-
-        size: int = numpy.dtype(writer.dtype).itemsize
-        if numpy.sum(lengths[:-1], dtype=numpy.int64) * size <= LARGEST:
-            return False
-        if not any(isinstance(length, numpy.integer) for length in lengths):
-            return False
-        with numpy.errstate(over="ignore"):
-            return int(original(writer, [numpy.int32(LARGEST)] * 3)[-1]) != 2 * LARGEST * size
-
-    def sequence_pointers(self: Any, sequence_lengths: Any, *args: Any, **kwargs: Any) -> Any:
-        if overflows(self, sequence_lengths) and acts(
-            ID, "the offsets of an index were to overflow 32 bits; widened them"
-        ):
+    def _sequence_pointers(
+        self: _IndexWriter, sequence_lengths: Sequence[int], *args: Any, **kwargs: Any
+    ) -> Any:
+        if _overflows(original, self, sequence_lengths) and should_fix(ID, MESSAGE):
             sequence_lengths = list(map(int, sequence_lengths))
         return original(self, sequence_lengths, *args, **kwargs)
 
-    return sequence_pointers
+    return _sequence_pointers
+
+
+@never_raises(ID)
+def _overflows(compute_pointers: Function, writer: _IndexWriter, lengths: Sequence[int]) -> bool:
+    import numpy
+
+    item_size = numpy.dtype(writer.dtype).itemsize
+    if numpy.sum(lengths[:-1], dtype=numpy.int64) * item_size <= INT32_MAX:
+        return False
+    if not any(isinstance(length, numpy.integer) for length in lengths):
+        return False
+    upstream = layers.look_beneath(compute_pointers, "_sequence_pointers")
+    with numpy.errstate(over="ignore"):
+        pointers = upstream(writer, [numpy.int32(INT32_MAX)] * 3)
+    return int(pointers[-1]) != 2 * INT32_MAX * item_size
 
 
 FIX = Fix(

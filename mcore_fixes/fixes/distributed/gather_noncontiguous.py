@@ -8,13 +8,21 @@ from __future__ import annotations
 
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import in_torch_distributed
-from ._views import with_contiguous_buffers
+from ._views import Collective, with_contiguous_copies
 
 ID = "gather-noncontiguous"
+WRONG_ON_GLOO = Releases("1.13", fixed_in="2.9")  # NCCL has the bug, or raises, in all releases
 
 
 def wrap(original: Function) -> Function:
-    return with_contiguous_buffers(original, ID, "gather_list", writes_the_list=True)
+    takes_input_view = not WRONG_ON_GLOO.include_installed("torch")
+    gather = Collective(
+        ID,
+        list_name="gather_list",
+        writes_the_list=True,
+        gloo_takes_view=lambda is_listed: is_listed or takes_input_view,
+    )
+    return with_contiguous_copies(original, gather)
 
 
 FIX = Fix(
@@ -30,5 +38,5 @@ FIX = Fix(
     targets=[Target(wrap, *in_torch_distributed("gather(tensor, gather_list)"))],
     report="https://github.com/pytorch/pytorch/pull/159549",
     upstream_note="gloo is fixed; on NCCL, torch 2.9 raises for the input and 2.16 for gather_list",
-    shows_on_gloo=Releases("1.13", fixed_in="2.9"),
+    shows_on_gloo=WRONG_ON_GLOO,
 )

@@ -6,24 +6,32 @@ copies. Both sides need it: equal layouts on the two sides can be right by accid
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import in_torch_distributed
-from ._views import futures, with_contiguous_buffers
+from ._views import Collective, futures, with_contiguous_copies
+
+if TYPE_CHECKING:
+    from torch.distributed import Work
 
 ID = "scatter-noncontiguous"
 
 
 def wrap(original: Function) -> Function:
-    return with_contiguous_buffers(original, ID, "scatter_list", writes_the_list=False)
+    scatter = Collective(
+        ID, list_name="scatter_list", writes_the_list=False, gloo_takes_view=lambda is_listed: False
+    )
+    return with_contiguous_copies(original, scatter)
 
 
 def wrap_get_future(original: Function) -> Function:
     """Whoever waits for gloo's own future wakes before its callbacks have written the view."""
 
-    def get_future(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return futures[self] if futures and self in futures else original(self, *args, **kwargs)
+    def get_future(self: Work, *args: Any, **kwargs: Any) -> Any:
+        if futures and self in futures:
+            return futures[self]
+        return original(self, *args, **kwargs)
 
     return get_future
 

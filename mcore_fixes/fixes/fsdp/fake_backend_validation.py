@@ -7,35 +7,40 @@ group, and for no other.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import NOT_INVOLVED, Damage, Fix, Function, Releases, Target, When
 from .._backends import is_fake
 from .._upstream import MEGATRON_LM
 from ._packages import UNEVEN_DTENSOR
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 ID = "fake-backend-validation"
+MESSAGE = (
+    "Megatron-FSDP validates a DTensor with collectives, which give wrong answers on a fake "
+    "process group. The fix skips the validation there."
+)
 
 
 def wrap(original: Function) -> Function:
-    def validate_uneven_dtensor(dtensor: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_sharded_over_a_fake_group(dtensor) and acts(
-            ID, "a DTensor is sharded over a fake process group; skipped its validation"
-        ):
+    def validate_uneven_dtensor(dtensor: DTensor, *args: Any, **kwargs: Any) -> Any:
+        if _is_sharded_over_a_fake_group(dtensor) and should_fix(ID, MESSAGE):
             return None
         return original(dtensor, *args, **kwargs)
 
     return validate_uneven_dtensor
 
 
-@inspection(ID)
-def _is_sharded_over_a_fake_group(dtensor: Any) -> bool:
+@never_raises(ID)
+def _is_sharded_over_a_fake_group(dtensor: DTensor) -> bool:
     from torch.distributed import get_backend
 
     # The check communicates only along the mesh dimensions that shard the tensor.
-    sharding = [i for i, placement in enumerate(dtensor.placements) if hasattr(placement, "dim")]
-    return any(is_fake(get_backend(dtensor.device_mesh.get_group(i))) for i in sharding)
+    mesh_dims = [i for i, placement in enumerate(dtensor.placements) if hasattr(placement, "dim")]
+    return any(is_fake(get_backend(dtensor.device_mesh.get_group(dim))) for dim in mesh_dims)
 
 
 FIX = Fix(

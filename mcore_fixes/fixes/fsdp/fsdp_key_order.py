@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix_uncounted
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 from ._packages import UNEVEN_DTENSOR
@@ -18,30 +18,32 @@ ID = "fsdp-key-order"
 
 
 def wrap(original: Function) -> Function:
-    def preprocess_state_dict(state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        ordered = _sorted(state_dict)
-        # One rank cannot know whether the others' order differs, so there is nothing to count.
-        if ordered is None or not acts(ID, None):
+    def preprocess_state_dict(state_dict: dict[object, object], *args: Any, **kwargs: Any) -> Any:
+        in_order = _sort_state_dict(state_dict)
+        # One rank cannot know whether the other ranks' order differs.
+        if in_order is None or not should_fix_uncounted(ID):
             return original(state_dict, *args, **kwargs)
-        result = original(ordered, *args, **kwargs)
-        return state_dict if result is ordered else result
+        result = original(in_order, *args, **kwargs)
+        return state_dict if result is in_order else result
 
     return preprocess_state_dict
 
 
-@inspection(ID)
-def _sorted(state_dict: Any) -> Any:
-    def name(key: Any) -> str:
-        # An optimizer's state mixes int and str keys. The repr of any other key, such as a
-        # parameter, may differ between ranks, so those keep their order.
-        return repr(key) if isinstance(key, (str, int)) else ""
+@never_raises(ID)
+def _sort_state_dict(state_dict: object) -> object:
+    return _sorted_copy(state_dict)
 
-    def copy(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return {key: copy(value[key]) for key in sorted(value, key=name)}
 
-    return copy(state_dict)
+def _sorted_copy(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {key: _sorted_copy(value[key]) for key in sorted(value, key=_sorting_name)}
+
+
+def _sorting_name(key: object) -> str:
+    # An optimizer's state mixes int and str keys. The repr of any other key, such as a parameter,
+    # may differ between ranks, so those keep their order.
+    return repr(key) if isinstance(key, (str, int)) else ""
 
 
 FIX = Fix(

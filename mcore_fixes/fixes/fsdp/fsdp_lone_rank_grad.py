@@ -2,90 +2,35 @@
 
 With sharded gradients it reduces after every microbatch. A larger group reduces a bucket with the
 new gradient, but a group of one reduces its accumulator, so that earlier microbatches are scaled,
-or added, again. We have such a group keep its gradients as a larger one does. From 0.20
-it reduces only once, and is left alone, unless the model synchronises after each microbatch.
+or added, again. We have such a group keep its gradients as a larger one does. From 0.20 it reduces
+only once, and is left alone, unless the model syncs after each microbatch.
 """
 
 from __future__ import annotations
 
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection
+from ...engine import layers
+from ...engine.gate import never_raises, should_fix
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 from ._packages import PACKAGES
 
+if TYPE_CHECKING:
+    from torch.nn import Parameter
+
+    from megatron.core.distributed import DistributedDataParallelConfig
+
 ID = "fsdp-lone-rank-grad"
-OURS = "_mcore_fixes_has_a_bucket"
-SHARDING_GRADIENTS = ("optim_grads", "optim_grads_params")
-_building = threading.local()  # its `always_syncs` is of the model whose buffers are being made
-
-
-def wrap_model(original: Function) -> Function:
-    def __init__(*args: Any, **kwargs: Any) -> None:
-        _building.always_syncs = kwargs.get("sync_model_each_microbatch") is True
-        try:
-            original(*args, **kwargs)
-        finally:
-            _building.always_syncs = False
-
-    return __init__
-
-
-def wrap_question(original: Function) -> Function:
-    def reduces_every_time(self: Any, param: Any, *args: Any, **kwargs: Any) -> Any:
-        answer = original(self, param, *args, **kwargs)
-        return True if answer is False and _has_a_bucket(self, param) else answer
-
-    return reduces_every_time
-
-
-@inspection(ID)
-def _has_a_bucket(model: Any, param: Any) -> bool:
-    """Such a bucket is overwritten by the next microbatch."""
-    if not param.requires_grad:
-        return False
-    index = model.param_and_grad_buffer.param_to_param_group[param]
-    return vars(model.grad_reduce_pipeline.get_fsdp_buffer(index)).get(OURS) is True
-
-
-def wrap_buffer(original: Function) -> Function:
-    def __init__(self: Any, ddp_config: Any, *args: Any, **kwargs: Any) -> None:
-        if _is_lone_accumulator(self, ddp_config, kwargs) and acts(
-            ID, "a one-rank group was to reduce its accumulator each time; gave it a bucket"
-        ):
-            kwargs["is_data_distributed"] = vars(self)[OURS] = True
-        original(self, ddp_config, *args, **kwargs)
-
-    return __init__
-
-
-@inspection(ID)
-def _is_lone_accumulator(buffer: Any, ddp_config: Any, arguments: Any) -> bool:
-    if "gradient_scaling_factor" not in arguments or arguments["is_data_distributed"]:
-        return False
-    is_sharded = ddp_config.data_parallel_sharding_strategy in SHARDING_GRADIENTS
-    is_lone = is_sharded and arguments["data_parallel_group"].size() == 1
-    return is_lone and _reduces_every_time(type(buffer).__module__.rpartition(".")[0])
-
-
-def _reduces_every_time(package: str) -> bool:
-    """Newer releases ask this for each parameter."""
-    from unittest import mock
-
-    fsdp = sys.modules[f"{package}.megatron_fsdp"].MegatronFSDP
-    if getattr(_building, "always_syncs", False) or not hasattr(
-        fsdp, "_reduces_grad_every_backward"
-    ):
-        return True
-    model = mock.MagicMock()
-    model._sharding_strategy_for_param.return_value = SHARDING_GRADIENTS[0]
-    buffer = model.grad_reduce_pipeline.get_fsdp_buffer.return_value
-    buffer.data_parallel_group.size.return_value = 1
-    return fsdp._reduces_grad_every_backward(model, mock.MagicMock()) is True
-
+MESSAGE = (
+    "In a data-parallel group of one rank, Megatron-FSDP would reduce its accumulated gradient "
+    "again after each microbatch. The fix gives that group a bucket, as larger groups have."
+)
+HAS_OUR_BUCKET = "_mcore_fixes_has_a_bucket"  # the buffer's attribute
+REDUCES_EVERY_BACKWARD = "_reduces_grad_every_backward"  # from 0.20
+STRATEGIES_THAT_SHARD_GRADS = ("optim_grads", "optim_grads_params")
 
 ALWAYS_REDUCES = Releases(fixed_in="0.20")
 IS_ONLY_REPLICA = "data_parallel_size * context_parallel_size == 1"
@@ -94,6 +39,101 @@ EXPERTS_HAVE_ONE_REPLICA = (
     "data_parallel_size * context_parallel_size * tensor_model_parallel_size"
 )
 SYNCS_EACH_MICROBATCH = "the trainer syncs gradients after each microbatch, as fully_shard does"
+
+
+class _ModelBeingBuilt(threading.local):
+    syncs_each_microbatch = False
+
+
+_building = _ModelBeingBuilt()
+
+
+def wrap_model(original: Function) -> Function:
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        _building.syncs_each_microbatch = kwargs.get("sync_model_each_microbatch") is True
+        try:
+            original(*args, **kwargs)
+        finally:
+            _building.syncs_each_microbatch = False
+
+    return __init__
+
+
+def wrap_buffer(original: Function) -> Function:
+    def __init__(
+        self: object, ddp_config: DistributedDataParallelConfig, *args: Any, **kwargs: Any
+    ) -> None:
+        if _is_lone_accumulator(self, ddp_config, kwargs) and should_fix(ID, MESSAGE):
+            kwargs["is_data_distributed"] = True
+            setattr(self, HAS_OUR_BUCKET, True)
+        original(self, ddp_config, *args, **kwargs)
+
+    return __init__
+
+
+def wrap_reduces_every_backward(original: Function) -> Function:
+    """A bucket has to be reduced at once, because the next microbatch overwrites it."""
+
+    def reduces_grad_every_backward(
+        self: object, param: Parameter, *args: Any, **kwargs: Any
+    ) -> Any:
+        answer = original(self, param, *args, **kwargs)
+        if answer is False and _has_our_bucket(self, param):
+            return True
+        return answer
+
+    return reduces_grad_every_backward
+
+
+@never_raises(ID)
+def _has_our_bucket(model: Any, param: Parameter) -> bool:
+    if not param.requires_grad:
+        return False
+    bucket_id = model.param_and_grad_buffer.param_to_param_group[param]
+    buffer = model.grad_reduce_pipeline.get_fsdp_buffer(bucket_id)
+    return getattr(buffer, HAS_OUR_BUCKET, False) is True
+
+
+@never_raises(ID)
+def _is_lone_accumulator(
+    buffer: object, ddp_config: DistributedDataParallelConfig, arguments: dict[str, Any]
+) -> bool:
+    is_gradient_buffer = "gradient_scaling_factor" in arguments
+    if not is_gradient_buffer or arguments["is_data_distributed"]:
+        return False
+    if ddp_config.data_parallel_sharding_strategy not in STRATEGIES_THAT_SHARD_GRADS:
+        return False
+    package = type(buffer).__module__.rpartition(".")[0]
+    return arguments["data_parallel_group"].size() == 1 and _reduces_lone_group_every_time(package)
+
+
+def _reduces_lone_group_every_time(package: str) -> bool:
+    from unittest import mock
+
+    model_class = sys.modules[f"{package}.megatron_fsdp"].MegatronFSDP
+    if _building.syncs_each_microbatch or not hasattr(model_class, REDUCES_EVERY_BACKWARD):
+        return True
+    ask = layers.look_beneath(getattr(model_class, REDUCES_EVERY_BACKWARD), REDUCES_EVERY_BACKWARD)
+    model = mock.MagicMock()
+    model._sharding_strategy_for_param.return_value = "optim_grads"
+    buffer = model.grad_reduce_pipeline.get_fsdp_buffer.return_value
+    buffer.data_parallel_group.size.return_value = 1
+    return ask(model, mock.MagicMock()) is True
+
+
+def _targets_in(package: str) -> list[Target]:
+    model = f"{package}.megatron_fsdp:MegatronFSDP"
+    buffer = f"{package}.param_and_grad_buffer:DataParallelBuffer"
+    return [
+        Target(wrap_buffer, f"{buffer}.__init__(self, ddp_config)"),
+        Target(wrap_model, f"{model}.__init__(self)"),
+        Target(
+            wrap_reduces_every_backward,
+            f"{model}.{REDUCES_EVERY_BACKWARD}(self, param)",
+            optional=True,
+        ),
+    ]
+
 
 FIX = Fix(
     id=ID,
@@ -111,15 +151,7 @@ FIX = Fix(
         When(IS_ONLY_REPLICA, only_if=SYNCS_EACH_MICROBATCH),
         When(EXPERTS_HAVE_ONE_REPLICA, only_if=SYNCS_EACH_MICROBATCH),
     ],
-    targets=[
-        Target(wrap, f"{package}.{place}", optional=wrap is wrap_question)
-        for package in PACKAGES.values()
-        for wrap, place in (
-            (wrap_buffer, "param_and_grad_buffer:DataParallelBuffer.__init__(self, ddp_config)"),
-            (wrap_model, "megatron_fsdp:MegatronFSDP.__init__(self)"),
-            (wrap_question, "megatron_fsdp:MegatronFSDP._reduces_grad_every_backward(self, param)"),
-        )
-    ],
+    targets=[target for package in PACKAGES.values() for target in _targets_in(package)],
     report=f"{MEGATRON_LM}/issues/6660",
     upstream_note="pending for sync_model_each_microbatch; otherwise fixed in megatron-core "
     f"{ALWAYS_REDUCES.fixed_in}",

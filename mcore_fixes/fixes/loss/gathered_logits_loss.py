@@ -7,54 +7,71 @@ GPT, BERT, T5, Mamba and multi-token prediction all share this method.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection, stand_back
+from ...engine.gate import never_raises, should_fix, warn_left_alone
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron.core.models.common.language_module.language_module import LanguageModule
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
 ID = "gathered-logits-loss"
+MESSAGE = (
+    "The vocab-parallel loss was given gathered logits, which makes the loss and its gradients "
+    "wrong. The fix hands it this rank's slice, so the loss drops by ln(TP)."
+)
+KNOWN_LOSSES = ("native", "te")
 
 
 def wrap(original: Function) -> Function:
-    def compute_loss(self: Any, labels: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
-        head = _head_that_gathered(self, logits)
-        if head is not None and acts(
-            ID, "the sharded loss got gathered logits; handed it this rank's slice"
-        ):
-            logits = _own_slice(logits, head)
+    def compute_language_model_loss(
+        self: LanguageModule, labels: Tensor, logits: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        output_layer = _find_layer_that_gathered(self, logits)
+        if output_layer is not None and should_fix(ID, MESSAGE):
+            logits = _take_own_slice(logits, output_layer)
         return original(self, labels, logits, *args, **kwargs)
 
-    return compute_loss
+    return compute_language_model_loss
 
 
-@inspection(ID)
-def _head_that_gathered(model: Any, logits: Any) -> Any:
-    outer = getattr(model, "output_layer", None)
-    if outer is None:
-        outer = getattr(model, "lm_head", None)  # T5 keeps it one level down
+@never_raises(ID)
+def _find_layer_that_gathered(model: LanguageModule, logits: Tensor) -> ColumnParallelLinear | None:
+    head = getattr(model, "output_layer", None)
+    if head is None:
+        head = getattr(model, "lm_head", None)  # T5 keeps it one level down
+    if head is None:
+        return None
     # An adapter, such as LoRA's, holds the real layer next to sharded layers of its own.
-    inside = [] if outer is None else outer.modules()
-    sharded = [layer for layer in inside if hasattr(layer, "output_size_per_partition")]
+    sharded: list[ColumnParallelLinear] = [
+        layer for layer in head.modules() if hasattr(layer, "output_size_per_partition")
+    ]
     width = logits.size(-1)
     if any(layer.output_size_per_partition == width for layer in sharded):
         return None
-    head = next((layer for layer in sharded if layer.output_size == width), None)
-    fused = getattr(model.config, "cross_entropy_loss_fusion", False)
-    kind = getattr(model.config, "cross_entropy_fusion_impl", "native") if fused else "native"
-    if head and kind not in ("native", "te"):
-        stand_back(
-            ID, f"the {kind} loss got gathered logits and is WRONG. Set parallel_output=True"
+    output_layer = next((layer for layer in sharded if layer.output_size == width), None)
+    loss_name = "native"
+    if getattr(model.config, "cross_entropy_loss_fusion", False):
+        loss_name = getattr(model.config, "cross_entropy_fusion_impl", loss_name)
+    if output_layer is not None and loss_name not in KNOWN_LOSSES:
+        warn_left_alone(
+            ID,
+            f"The {loss_name} loss was given gathered logits and is WRONG. The fix cannot cure "
+            "that loss. Set parallel_output=True.",
         )
         return None
-    return head
+    return output_layer
 
 
-def _own_slice(logits: Any, head: Any) -> Any:
+def _take_own_slice(logits: Tensor, output_layer: ColumnParallelLinear) -> Tensor:
     from megatron.core.tensor_parallel import scatter_to_tensor_model_parallel_region
 
-    group = {"group": head.tp_group} if hasattr(head, "tp_group") else {}
-    own = scatter_to_tensor_model_parallel_region(logits, **group)
+    options = {"group": output_layer.tp_group} if hasattr(output_layer, "tp_group") else {}
+    own: Tensor = scatter_to_tensor_model_parallel_region(logits, **options)
     return own.clone() if own._is_view() else own  # for one token; the loss works in place
 
 

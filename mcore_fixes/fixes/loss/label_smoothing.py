@@ -2,66 +2,87 @@
 
 The smoothing term takes the rank's slice for the whole vocabulary. Upstream's forward pass
 records the size that it used. If that is the slice, we work the loss out again from its softmax,
-with one all-reduce, and correct the size, which is all that its backward pass lacks.
+with one all-reduce, and correct `ctx.vocab_size`, which is all that its backward pass lacks.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
+from .._calls import Arguments
 from .._upstream import MEGATRON_LM
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+
 ID = "label-smoothing"
+MESSAGE = (
+    "Label smoothing takes one TP rank's slice for the whole vocabulary. The fix spreads it over "
+    "the whole vocabulary."
+)
 FORWARD = "_VocabParallelCrossEntropy.forward(ctx, vocab_parallel_logits, target, label_smoothing)"
-SAID = "label smoothing saw one rank's slice; spread it over the whole vocabulary"
+PARAMETERS = ("vocab_parallel_logits", "target", "label_smoothing", "tp_group")
 
 
 def wrap(original: Function) -> Function:
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
-        group = _group_if_smoothed(*args) if len(args) > 2 else None
-        if group is None:
+        arguments = Arguments(PARAMETERS, args, kwargs)
+        tp_group = _find_tp_group_if_smoothed(arguments)
+        if tp_group is None:
             return original(ctx, *args, **kwargs)
-        logits, target, smoothing, *more = args
-        # Upstream would divide by zero on slices of one word.
-        is_one_word = logits.size(-1) == 1 and acts(ID, SAID)
-        loss = original(ctx, logits, target, 0.0 if is_one_word else smoothing, *more, **kwargs)
-        if is_one_word or (_saw_a_slice(ctx, loss) and acts(ID, SAID)):
-            return _smoothed_loss(ctx, smoothing, group)
+        label_smoothing = arguments.get("label_smoothing")
+        if arguments.get("vocab_parallel_logits").size(-1) == 1 and should_fix(ID, MESSAGE):
+            arguments["label_smoothing"] = 0.0  # or upstream would divide by vocab_size - 1
+            arguments.pass_to(partial(original, ctx))
+            return _compute_smoothed_loss(ctx, label_smoothing, tp_group)
+        loss = original(ctx, *args, **kwargs)
+        if _smoothed_over_a_slice(ctx, loss) and should_fix(ID, MESSAGE):
+            return _compute_smoothed_loss(ctx, label_smoothing, tp_group)
         return loss
 
     return forward
 
 
-@inspection(ID)
-def _group_if_smoothed(logits: Any, target: Any, smoothing: Any, group: Any = None, *_: Any) -> Any:
+@never_raises(ID)
+def _find_tp_group_if_smoothed(arguments: Arguments) -> ProcessGroup | None:
     from megatron.core import parallel_state
 
-    if not smoothing > 0 or logits.dim() != target.dim() + 1:
+    label_smoothing = arguments.get("label_smoothing")
+    if label_smoothing is None or not label_smoothing > 0:
         return None
+    if arguments.get("vocab_parallel_logits").dim() != arguments.get("target").dim() + 1:
+        return None
+    group: ProcessGroup | None = arguments.get("tp_group")
     if group is None:
         group = parallel_state.get_tensor_model_parallel_group(check_initialized=False)
     return group if group is not None and group.size() > 1 else None
 
 
-@inspection(ID)
-def _saw_a_slice(ctx: Any, loss: Any) -> bool:
-    softmax, is_elsewhere, _ = ctx.to_save
-    return bool(ctx.vocab_size == softmax.size(-1) and loss.shape == is_elsewhere.shape)
+@never_raises(ID)
+def _smoothed_over_a_slice(ctx: Any, loss: Tensor) -> bool:
+    softmax, target_mask, _ = ctx.to_save
+    return bool(ctx.vocab_size == softmax.size(-1) and loss.shape == target_mask.shape)
 
 
-def _smoothed_loss(ctx: Any, smoothing: float, group: Any) -> Any:
+def _compute_smoothed_loss(ctx: Any, label_smoothing: float, tp_group: ProcessGroup) -> Tensor:
     import torch
 
-    softmax, is_elsewhere, local_target = ctx.to_save
-    whole, log_probs = softmax.size(-1) * group.size(), softmax.log()
-    of_target = log_probs.gather(-1, local_target.view(*is_elsewhere.shape, 1)).squeeze(-1)
-    sums = torch.stack([of_target.masked_fill(is_elsewhere, 0), log_probs.sum(-1)])
-    torch.distributed.all_reduce(sums, group=group)
-    ctx.label_smoothing, ctx.vocab_size = smoothing, whole
-    spread = smoothing * whole / (whole - 1)
-    return (spread - 1) * sums[0] - spread * sums[1] / whole
+    # softmax is [..., vocab / TP]. target_mask is true where another rank holds the target.
+    softmax, target_mask, local_target = ctx.to_save
+    vocab_size = softmax.size(-1) * tp_group.size()
+    log_probs = softmax.log()
+    at_target = log_probs.gather(-1, local_target.view(*target_mask.shape, 1)).squeeze(-1)
+    sums = torch.stack([at_target.masked_fill(target_mask, 0), log_probs.sum(-1)])
+    torch.distributed.all_reduce(sums, group=tp_group)
+    target_log_prob, sum_of_log_probs = sums
+    ctx.label_smoothing, ctx.vocab_size = label_smoothing, vocab_size
+    smoothing = label_smoothing * vocab_size / (vocab_size - 1)
+    loss: Tensor = (smoothing - 1) * target_log_prob - smoothing * sum_of_log_probs / vocab_size
+    return loss
 
 
 FIX = Fix(

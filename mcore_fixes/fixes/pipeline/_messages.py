@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import dtype
 
 NEMO_HANG = "https://github.com/NVIDIA/NeMo/issues/6396"
 P2P = "megatron.core.pipeline_parallel.p2p_communication"
@@ -13,7 +16,11 @@ COMMUNICATE = (
 )
 
 
-def overflow_note(posted: Any) -> str:
+def describe_cast(produced: dtype, posted: dtype) -> str:
     import torch
 
-    return " Values beyond 65504 overflow to inf." if posted == torch.float16 else ""
+    overflow = " Values beyond 65504 overflow to inf." if posted == torch.float16 else ""
+    return (
+        f"A pipeline stage produced {produced}, but the next one posts a buffer of {posted}. The "
+        f"fix casts the message to {posted}.{overflow}"
+    )

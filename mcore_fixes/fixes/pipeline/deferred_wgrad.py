@@ -7,93 +7,123 @@ prediction it is also computed from mismatched tensors, for the wrong weight: th
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import is_on, never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM, SCHEDULES
 
+if TYPE_CHECKING:
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.transformer import TransformerConfig
+
 ID = "deferred-wgrad"
+WRONG_WEIGHT = (
+    "With MTP, defer_embedding_wgrad_compute adds the gradient to the wrong weight. The fix turns "
+    "deferral off."
+)
+REDUCED_TOO_EARLY = (
+    "Megatron would reduce the output layer's bucket before its deferred gradient is in. The fix "
+    "holds that bucket back until then."
+)
 BUFFERS = "megatron.core.distributed.param_and_grad_buffer"
-HELD = "_mcore_fixes_held"  # on a bucket: the calls that wait
-AFTERWARDS = "_mcore_fixes_afterwards"  # on the model: what to do once the gradient is in
+HELD_SYNCS = "_mcore_fixes_held_syncs"  # the bucket's attribute: the calls that wait
+CHANGES = "_mcore_fixes_deferral_changes"  # the model's attribute, during a step
+
+
+@dataclass
+class Changes:
+    """What we have changed for one step, and have to undo once the deferred gradient is in."""
+
+    configs_turned_off: list[TransformerConfig] = field(default_factory=list)
+    held_bucket: object = None
 
 
 def wrap_start_of_step(original: Function) -> Function:
-    def clear_buffer(config: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        module = original(config, model, *args, **kwargs)  # None but on the last stage
-        configs = _deferring_with_mtp(config, module) or []
-        if configs and acts(
-            ID, "MTP's deferred gradient goes to the wrong weight; not deferred it"
-        ):
-            _set_deferring(configs, False)
-            setattr(module, AFTERWARDS, partial(_set_deferring, configs, True))
-        bucket = None if configs else _overlapped_bucket(model, module)
+    def clear_embedding_activation_buffer(
+        config: TransformerConfig, model: object, *args: Any, **kwargs: Any
+    ) -> Any:
+        gpt_model = original(config, model, *args, **kwargs)
+        if gpt_model is None:  # as on all stages but the last, and without deferral
+            return None
+        configs = _find_configs_if_mtp(config, gpt_model)
+        if configs:
+            if should_fix(ID, WRONG_WEIGHT):
+                _set_deferral(configs, False)
+                setattr(gpt_model, CHANGES, Changes(configs_turned_off=configs))
+            return gpt_model
+        bucket = _find_overlapped_bucket(model, gpt_model)
         if bucket is not None:
-            setattr(bucket, HELD, [])
-            setattr(module, AFTERWARDS, partial(_release, bucket))
-        return module
+            setattr(bucket, HELD_SYNCS, [])
+            setattr(gpt_model, CHANGES, Changes(held_bucket=bucket))
+        return gpt_model
 
-    return clear_buffer
-
-
-@inspection(ID)
-def _deferring_with_mtp(config: Any, module: Any) -> list[Any]:
-    has_mtp = module is not None and getattr(config, "mtp_num_layers", None)
-    return [config, module.output_layer.config] if has_mtp else []
-
-
-def _set_deferring(configs: list[Any], value: bool) -> None:
-    for config in configs:
-        config.defer_embedding_wgrad_compute = value
-
-
-@inspection(ID)
-def _overlapped_bucket(model: Any, module: Any) -> Any:
-    last = model[-1] if isinstance(model, list) and module is not None else model
-    if module is None or not getattr(getattr(last, "ddp_config", None), "overlap_grad_reduce", 0):
-        return None
-    weight = module.output_layer.weight
-    if not weight.requires_grad:
-        return None
-    if hasattr(last, "param_to_buffer"):  # 0.8
-        return last.param_to_buffer[weight].param_to_bucket[weight]
-    return last.param_to_bucket_group[weight]
+    return clear_embedding_activation_buffer
 
 
 def wrap_reduction(original: Function) -> Function:
-    def start_grad_sync(self: Any, *args: Any, **kwargs: Any) -> Any:
-        waiting = getattr(self, "__dict__", {}).get(HELD)
-        if waiting is not None and acts(ID, _what_was_met()):
-            return waiting.append(partial(original, self, *args, **kwargs))
-        return original(self, *args, **kwargs)
+    def start_grad_sync(self: object, *args: Any, **kwargs: Any) -> Any:
+        held_syncs = getattr(self, "__dict__", {}).get(HELD_SYNCS)
+        if held_syncs is None or not _should_hold_back():
+            return original(self, *args, **kwargs)
+        held_syncs.append(partial(original, self, *args, **kwargs))
+        return None
 
     return start_grad_sync
 
 
-@inspection(ID)
-def _what_was_met() -> str | None:
-    """A lone replica can lose the race too, but only if its backend copies the bucket."""
-    from megatron.core import parallel_state
-
-    is_alone = parallel_state.get_data_parallel_world_size(with_context_parallel=True) == 1
-    met = "a bucket was to be reduced before its deferred gradient was in; held it back"
-    return None if is_alone else met
-
-
-def _release(bucket: Any) -> None:
-    for start in vars(bucket).pop(HELD):
-        start()
-
-
 def wrap_end_of_step(original: Function) -> Function:
-    def finish(config: Any, embedding_module: Any, *args: Any, **kwargs: Any) -> Any:
+    def finish_embedding_wgrad_compute(
+        config: TransformerConfig, embedding_module: GPTModel | None, *args: Any, **kwargs: Any
+    ) -> Any:
         result = original(config, embedding_module, *args, **kwargs)
-        getattr(embedding_module, "__dict__", {}).pop(AFTERWARDS, tuple)()
+        changes = getattr(embedding_module, "__dict__", {}).pop(CHANGES, Changes())
+        _set_deferral(changes.configs_turned_off, True)
+        if changes.held_bucket is not None:
+            for start_grad_sync in vars(changes.held_bucket).pop(HELD_SYNCS):
+                start_grad_sync()
         return result
 
-    return finish
+    return finish_embedding_wgrad_compute
+
+
+@never_raises(ID)
+def _find_configs_if_mtp(config: TransformerConfig, gpt_model: GPTModel) -> list[TransformerConfig]:
+    if not getattr(config, "mtp_num_layers", None):
+        return []
+    return [config, gpt_model.output_layer.config]
+
+
+def _set_deferral(configs: list[TransformerConfig], value: bool) -> None:
+    for config in configs:
+        config.defer_embedding_wgrad_compute = value
+
+
+@never_raises(ID)
+def _find_overlapped_bucket(model: Any, gpt_model: GPTModel) -> object:
+    ddp = model[-1] if isinstance(model, list) else model
+    if not getattr(getattr(ddp, "ddp_config", None), "overlap_grad_reduce", False):
+        return None
+    weight = gpt_model.output_layer.weight
+    if not weight.requires_grad:
+        return None
+    if hasattr(ddp, "param_to_buffer"):  # 0.8
+        return ddp.param_to_buffer[weight].param_to_bucket[weight]
+    return ddp.param_to_bucket_group[weight]
+
+
+def _should_hold_back() -> bool:
+    # A lone replica can lose the race too, but only if its backend copies the bucket, so no hit.
+    return is_on(ID) if _is_lone_replica() else should_fix(ID, REDUCED_TOO_EARLY)
+
+
+@never_raises(ID)
+def _is_lone_replica() -> bool:
+    from megatron.core import parallel_state
+
+    return bool(parallel_state.get_data_parallel_world_size(with_context_parallel=True) == 1)
 
 
 FIX = Fix(

@@ -10,52 +10,53 @@ from __future__ import annotations
 
 import inspect
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...engine import layers
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, NotNeeded, Releases, Target, When
-from ._messages import NEMO_HANG, overflow_note
+from ._messages import NEMO_HANG, describe_cast
+
+if TYPE_CHECKING:
+    from torch import dtype
 
 ID = "nemo-stage-dtype"
 MODULE = "nemo.collections.nlp.modules.common.megatron.transformer"
 
 
 def wrap(original: Function) -> Function:
-    nemo = sys.modules[MODULE]
-    stage = nemo.ParallelTransformer
-    for init, *_ in layers.find_by_name(stage.__init__, "__init__", stage):
-        if "config" in inspect.signature(init).parameters:
-            raise NotNeeded("This NeMo sends through a megatron-core that pipeline-dtype covers.")
+    stage_class = sys.modules[MODULE].ParallelTransformer
+    constructor = layers.look_beneath(stage_class.__init__, "__init__", stage_class)
+    if "config" in inspect.signature(constructor).parameters:
+        raise NotNeeded("This NeMo sends through a megatron-core that pipeline-dtype covers.")
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: object, *args: Any, **kwargs: Any) -> Any:
         output = original(self, *args, **kwargs)
-        posted = _other_dtype_posted(self, output, nemo.parallel_state)
-        if posted is not None and acts(
-            ID,
-            f"a pipeline stage produced {output.dtype} for a receiver that posts {posted}; "
-            f"cast it to {posted}.{overflow_note(posted)}",
-        ):
+        posted = _find_other_posted_dtype(self, output)
+        if posted is not None and should_fix(ID, describe_cast(output.dtype, posted)):
             return output.to(posted)
         return output
 
     return forward
 
 
-@inspection(ID)
-def _other_dtype_posted(transformer: Any, output: Any, parallel_state: Any) -> Any:
+@never_raises(ID)
+def _find_other_posted_dtype(transformer: Any, output: object) -> dtype | None:
+    """The dtype that the next stage posts, if there is a next stage and the output has another."""
     import torch
 
+    parallel_state = sys.modules[MODULE].parallel_state  # apex's, or megatron-core's
     if not isinstance(output, torch.Tensor) or len(transformer.layers) == 0:
         return None
     # The layers' dtype and the one that is posted both come from `precision`.
-    posted = getattr(transformer.layers[0], "dtype", output.dtype)
+    posted: dtype = getattr(transformer.layers[0], "dtype", output.dtype)
     if posted == output.dtype or not parallel_state.model_parallel_is_initialized():
         return None
-    # `post_process` alone does not tell: a Perceiver's inner blocks lack it at PP=1, and an
-    # encoder's last stage has it although the decoder follows.
-    is_last = parallel_state.get_pipeline_model_parallel_world_size() == 1 or (
-        transformer.post_process and parallel_state.is_pipeline_last_stage(ignore_virtual=True)
+    if parallel_state.get_pipeline_model_parallel_world_size() == 1:
+        return None
+    # `post_process` alone does not tell: an encoder's last stage has it, and the decoder follows.
+    is_last = transformer.post_process and parallel_state.is_pipeline_last_stage(
+        ignore_virtual=True
     )
     return None if is_last else posted
 

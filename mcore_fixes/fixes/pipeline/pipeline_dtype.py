@@ -7,24 +7,32 @@ contiguous. The stage keeps its own output, and autograd converts the gradient t
 
 from __future__ import annotations
 
-import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
-from .._tensors import needs_copy
-from ._messages import COMMUNICATE, NEMO_HANG, overflow_note
+from .._tensors import is_noncontiguous, keep_alive
+from ._messages import COMMUNICATE, NEMO_HANG, describe_cast
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
 
 ID = "pipeline-dtype"
+NOT_CONTIGUOUS = (
+    "A pipeline message is not contiguous, so the next stage would misread it. The fix sends a "
+    "contiguous copy."
+)
 
 
 def wrap(original: Function) -> Function:
     def _communicate(*args: Any, **kwargs: Any) -> Any:
         copies = []
         for name in ("tensor_send_next", "tensor_send_prev"):
-            tensor: Any = kwargs.get(name)
-            posted = None if tensor is None else _dtype_if_unfit(tensor, args, kwargs)
-            if posted is not None and acts(ID, _message(tensor.dtype, posted)):
+            tensor: Tensor | None = kwargs.get(name)
+            if tensor is None:
+                continue
+            posted = _find_dtype_if_unfit(tensor, args, kwargs)
+            if posted is not None and should_fix(ID, _describe(tensor.dtype, posted)):
                 kwargs[name] = tensor.detach().to(posted).contiguous()
                 copies.append(kwargs[name])
         result = original(*args, **kwargs)
@@ -35,30 +43,33 @@ def wrap(original: Function) -> Function:
     return _communicate
 
 
-@inspection(ID)
-def _dtype_if_unfit(tensor: Any, args: Any, kwargs: Any) -> Any:
-    posted = (args[0].config if args else kwargs["config"]).pipeline_dtype
-    if tensor.dtype is not posted and posted is not None and tensor.is_floating_point():
+@never_raises(ID)
+def _find_dtype_if_unfit(
+    tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dtype | None:
+    """The dtype of the copy to send, or None if the tensor can go as it is."""
+    config = args[0].config if args else kwargs["config"]  # a method from 0.14
+    posted: dtype | None = config.pipeline_dtype
+    if posted is not None and tensor.dtype is not posted and tensor.is_floating_point():
         return posted
-    return tensor.dtype if needs_copy(tensor) else None
+    return tensor.dtype if is_noncontiguous(tensor) else None
 
 
-def _message(produced: Any, posted: Any) -> str:
+def _describe(produced: dtype, posted: dtype) -> str:
     if produced == posted:
-        return f"a {produced} pipeline message was not contiguous; sent a copy"
-    return (
-        f"a pipeline stage produced {produced} for a receiver that posts {posted}; sent it as "
-        f"{posted}.{overflow_note(posted)} To keep full precision, set "
-        "pipeline_dtype=torch.float32."
-    )
+        return NOT_CONTIGUOUS
+    advice = "To keep full precision, set pipeline_dtype=torch.float32."
+    return f"{describe_cast(produced, posted)} {advice}"
 
 
-@inspection(ID)
-def _keep_until_sent(copies: list[Any], result: Any) -> None:
-    """Nothing else refers to our copies while an overlapped send is under way."""
-    handles = result[2] or []
-    for handle in filter(None, handles.values() if isinstance(handles, dict) else handles):
-        weakref.finalize(handle, id, copies)
+@never_raises(ID)
+def _keep_until_sent(copies: list[Tensor], result: tuple[Any, Any, Any]) -> None:
+    _, _, handles = result  # of an overlapped send: a list, or later a dict
+    if isinstance(handles, dict):
+        handles = handles.values()
+    for handle in handles or ():
+        if handle is not None:
+            keep_alive(copies, handle)
 
 
 FIX = Fix(

@@ -11,104 +11,131 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
+from .._calls import Arguments
 from .._upstream import MEGATRON_LM, in_torch_distributed
 from ._messages import P2P
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed import P2POp
+
 ID = "pipeline-order"
+MESSAGE = (
+    "At PP=2 an activation and a gradient go to the same peer, in an order that would swap them. "
+    "The fix puts the activation first."
+)
 EXCHANGE = "send_forward_backward_recv_forward_backward"  # the only call with both directions
-SAID = "an activation and a gradient were out of order for one peer; put the activation first"
 
 
 @dataclass
-class _Exchange:
-    activation: Any
-    gradient: Any
-    first_shape: Any = None  # the buffer for the shape that arrives first
-    first_buffer: Any = None
+class Exchange:
+    activation: Tensor  # None on a stage that sends none, which then has no pair of sends either
+    gradient: Tensor
+    first_shape: Tensor | None = None  # the buffer for the shape that arrives first
+    first_buffer: Tensor | None = None  # the buffer for the tensor that arrives first
 
 
-_current: ContextVar[_Exchange | None] = ContextVar(ID, default=None)
+_current: ContextVar[Exchange | None] = ContextVar(ID, default=None)
 
 
 def wrap_exchange(original: Function) -> Function:
-    def exchange(*args: Any, **kwargs: Any) -> Any:
-        noted = _noted(args, kwargs)
-        token = _current.set(noted)
+    def exchange_both_ways(*args: Any, **kwargs: Any) -> Any:
+        exchange = _describe_exchange(args, kwargs)
+        token = _current.set(exchange)
         try:
             received = original(*args, **kwargs)
         finally:
             _current.reset(token)
-        if noted and _came_back_crossed(received, noted) and acts(ID, SAID):
-            return received[1], received[0]
+        if exchange and _came_back_swapped(received, exchange) and should_fix(ID, MESSAGE):
+            gradient, activation = received
+            return activation, gradient
         return received
 
-    return exchange
+    return exchange_both_ways
 
 
 def wrap_batch(original: Function) -> Function:
-    def batch_isend_irecv(p2p_op_list: Any, *args: Any, **kwargs: Any) -> Any:
-        noted = _current.get()
-        if noted is not None:
-            p2p_op_list = _in_order(p2p_op_list, noted) or p2p_op_list
+    def batch_isend_irecv(p2p_op_list: list[P2POp], *args: Any, **kwargs: Any) -> Any:
+        exchange = _current.get()
+        if exchange is not None:
+            p2p_op_list = _put_activation_first(p2p_op_list, exchange) or p2p_op_list
         return original(p2p_op_list, *args, **kwargs)
 
     return batch_isend_irecv
 
 
-@inspection(ID)
-def _noted(args: Any, kwargs: Any) -> _Exchange:
-    tensors = args[1:] if args and hasattr(args[0], "pp_group") else args
-    given = {**dict(zip(("output_tensor", "input_tensor_grad"), tensors)), **kwargs}
-    first, second = given["output_tensor"], given["input_tensor_grad"]
-    # Someone's cure above us may have exchanged the two. Only an activation needs a gradient.
-    if first is not None and second is not None and second.requires_grad > first.requires_grad:
-        first, second = second, first
-    return _Exchange(first, second)
+@never_raises(ID)
+def _describe_exchange(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange:
+    is_method = bool(args) and hasattr(args[0], "pp_group")  # from 0.14
+    names = ("output_tensor", "input_tensor_grad")
+    arguments = Arguments(("self", *names) if is_method else names, args, kwargs)
+    first, second = map(arguments.get, names)
+    # A trainer's cure above us may have exchanged the two. Only an activation needs a gradient.
+    if (
+        first is not None
+        and second is not None
+        and second.requires_grad
+        and not first.requires_grad
+    ):
+        return Exchange(activation=second, gradient=first)
+    return Exchange(activation=first, gradient=second)
 
 
-@inspection(ID)
-def _in_order(operations: Any, noted: _Exchange) -> Any:
+@never_raises(ID)
+def _put_activation_first(operations: list[P2POp], exchange: Exchange) -> list[P2POp]:
     operations = list(operations)
-    for kind, is_crossed in ("isend", _sends_gradient_first), ("irecv", _awaits_gradient_first):
-        places = [index for index, each in enumerate(operations) if each.op.__name__ == kind]
-        pair = [operations[index] for index in places]
-        if len(pair) == 2 and len({(each.peer, each.group, each.tag) for each in pair}) == 1:
-            if is_crossed(pair[0].tensor, pair[1].tensor, noted) and acts(ID, SAID):
-                operations[places[1]], operations[places[0]] = pair
-            first = operations[places[0]].tensor
-            if kind == "irecv":
-                setattr(noted, "first_shape" if _is_a_shape(first) else "first_buffer", first)
+    for kind, is_swapped in (("isend", _sends_gradient_first), ("irecv", _awaits_gradient_first)):
+        indices = [index for index, each in enumerate(operations) if each.op.__name__ == kind]
+        channels = {(operations[i].peer, operations[i].group, operations[i].tag) for i in indices}
+        if len(indices) != 2 or len(channels) != 1:
+            continue
+        first, second = indices
+        swapped = is_swapped(operations[first].tensor, operations[second].tensor, exchange)
+        if swapped and should_fix(ID, MESSAGE):
+            operations[first], operations[second] = operations[second], operations[first]
+        if kind == "irecv" and _is_a_shape(operations[first].tensor):
+            exchange.first_shape = operations[first].tensor
+        elif kind == "irecv":
+            exchange.first_buffer = operations[first].tensor
     return operations
 
 
-def _sends_gradient_first(first: Any, second: Any, noted: _Exchange) -> bool:
+def _sends_gradient_first(first: Tensor, second: Tensor, exchange: Exchange) -> bool:
     if _is_a_shape(first):
-        return bool(noted.activation.shape != noted.gradient.shape == tuple(first.tolist()))
-    if first is noted.activation or second is noted.gradient:
+        shapes_differ = exchange.activation.shape != exchange.gradient.shape
+        return shapes_differ and exchange.gradient.shape == tuple(first.tolist())
+    if first is exchange.activation or second is exchange.gradient:
         return False
-    if first is noted.gradient or second is noted.activation:
+    if first is exchange.gradient or second is exchange.activation:
         return True
     if first.requires_grad == second.requires_grad:
         raise LookupError("other code sends copies of both tensors")
-    return bool(second.requires_grad)
+    return second.requires_grad
 
 
-def _awaits_gradient_first(first: Any, second: Any, noted: _Exchange) -> bool:
+def _awaits_gradient_first(first: Tensor, second: Tensor, exchange: Exchange) -> bool:
     """Buffers of one shape can be told apart, and exchanged, only once they are handed back."""
-    return bool(first.shape != second.shape == tuple(noted.first_shape.tolist()))
+    if first.shape == second.shape:
+        return False
+    if exchange.first_shape is None:
+        raise LookupError("the buffers differ in shape, but no shapes were exchanged")
+    return second.shape == tuple(exchange.first_shape.tolist())
 
 
-def _is_a_shape(tensor: Any) -> bool:
+def _is_a_shape(tensor: Tensor) -> bool:
     return tensor.dim() == 1 and not tensor.is_floating_point()
 
 
-@inspection(ID)
-def _came_back_crossed(received: Any, noted: _Exchange) -> bool:
-    return noted.first_buffer is not None and received[1] is noted.first_buffer
+@never_raises(ID)
+def _came_back_swapped(received: tuple[Tensor, Tensor], exchange: Exchange) -> bool:
+    if exchange.first_buffer is None:
+        return False
+    _, gradient = received
+    return gradient is exchange.first_buffer
 
 
 FIX = Fix(

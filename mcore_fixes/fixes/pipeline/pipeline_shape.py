@@ -11,78 +11,92 @@ from __future__ import annotations
 import inspect
 import math
 import sys
-import threading
-from typing import Any
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Optional, Sequence
 
 from ...engine import layers
-from ...engine.gate import acts, inspection, stand_back
+from ...engine.gate import never_raises, should_fix, warn_left_alone
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import SCHEDULES
 from ._messages import COMMUNICATE, P2P
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+
 ID = "pipeline-shape"
+MESSAGE = (
+    "A pipeline message does not fit the buffer that the next stage posts. The fix raises an error "
+    "instead of sending it."
+)
+MAY_NOT_FIT = (
+    "A pipeline message may not fit the buffer that the next stage posts. The fix sent it all the "
+    "same, because that may be meant."
+)
 PIPELINING = f"{SCHEDULES}:forward_backward_pipelining"
-SHAPING = (
-    "get_tensor_shapes",
-    "_communicate",
-    "send_",
-    "recv_",
-)  # functions that can alter a shape
+# How the names of the functions begin in which a trainer can alter a message's shape.
+SHAPING_FUNCTIONS = ("get_tensor_shapes", "_communicate", "send_", "recv_")
+
+Shape = Optional[Sequence[int]]
 
 
-class _Run(threading.local):
-    checking = False  # in one of Megatron's schedules, and outside the model's own code
-    arguments: Any = None  # of that schedule
-    interleaved = False  # that schedule has one shape, and passes it to every call
-    shapes: Any = ()  # the other schedule's shapes, one for each output of the stage
-    sent = 0  # how many of those have gone for this microbatch
+@dataclass
+class ScheduleRun:
+    arguments: dict[str, Any]
+    is_interleaved: bool  # that schedule has one shape, and passes it to every call
+    send_shapes: Sequence[Shape] | None = ()  # the other schedule's, one for each output
+    sent: int = 0  # how many of those outputs have gone for this microbatch
 
 
-run = _Run()
+# None outside Megatron's schedules, and inside the model's own code.
+_run: ContextVar[ScheduleRun | None] = ContextVar(ID, default=None)
 
 
-def _schedule(original: Function, interleaved: bool) -> Function:
-    def adjusting(adjust: Function) -> Function:
-        def adjust_tensor_shapes(*args: Any, **kwargs: Any) -> Any:
-            adjusted = adjust(*args, **kwargs)
-            run.shapes = _shapes_to_send(adjusted)
-            return adjusted
+def wrap_interleaved(original: Function) -> Function:
+    return _wrap_schedule(original, is_interleaved=True)
 
-        return adjust_tensor_shapes
 
+def wrap_1f1b(original: Function) -> Function:
+    return _wrap_schedule(original, is_interleaved=False)
+
+
+def _wrap_schedule(original: Function, is_interleaved: bool) -> Function:
     def schedule(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("adjust_tensor_shapes_fn") is not None:
-            kwargs["adjust_tensor_shapes_fn"] = adjusting(kwargs["adjust_tensor_shapes_fn"])
-        outer = dict(vars(run))
-        vars(run).update(checking=True, arguments=kwargs, interleaved=interleaved, shapes=())
+        run = ScheduleRun(kwargs, is_interleaved)
+        adjust = kwargs.get("adjust_tensor_shapes_fn")
+        if adjust is not None:
+            kwargs["adjust_tensor_shapes_fn"] = partial(_adjust_and_note_shapes, adjust, run)
+        token = _run.set(run)
         try:
             return original(*args, **kwargs)
         finally:
-            vars(run).clear()
-            vars(run).update(outer)
+            _run.reset(token)
 
     return schedule
 
 
-def wrap_interleaved(original: Function) -> Function:
-    return _schedule(original, interleaved=True)
+def _adjust_and_note_shapes(adjust: Function, run: ScheduleRun, *args: Any, **kwargs: Any) -> Any:
+    adjusted = adjust(*args, **kwargs)
+    run.send_shapes = _read_send_shapes(adjusted)
+    return adjusted
 
 
-def wrap_1f1b(original: Function) -> Function:
-    return _schedule(original, interleaved=False)
-
-
-@inspection(ID)
-def _shapes_to_send(adjusted: Any) -> Any:
-    to_send = adjusted[1]
-    return [to_send] if not to_send or isinstance(to_send[0], int) else to_send
+@never_raises(ID)
+def _read_send_shapes(adjusted: tuple[Any, Any]) -> Sequence[Shape]:
+    _, send_shapes = adjusted
+    is_one_shape = not send_shapes or isinstance(send_shapes[0], int)
+    return [send_shapes] if is_one_shape else list(send_shapes)
 
 
 def wrap_get_tensor_shapes(original: Function) -> Function:
     def get_tensor_shapes(*args: Any, **kwargs: Any) -> Any:
         shapes = original(*args, **kwargs)
-        if run.checking:
-            run.shapes = shapes  # the schedule asks for the shapes to send last
+        run = _run.get()
+        if run:
+            run.send_shapes = shapes  # the schedule asks for the shapes to send last
         return shapes
 
     return get_tensor_shapes
@@ -90,20 +104,25 @@ def wrap_get_tensor_shapes(original: Function) -> Function:
 
 def wrap_forward_step(original: Function) -> Function:
     def forward_step(*args: Any, **kwargs: Any) -> Any:
-        checking, run.checking = run.checking, False
+        run = _run.get()
+        if run:
+            run.sent = 0
+        token = _run.set(None)
         try:
             return original(*args, **kwargs)
         finally:
-            run.checking, run.sent = checking, 0
+            _run.reset(token)
 
     return forward_step
 
 
 def wrap_communicate(original: Function) -> Function:
     def _communicate(*args: Any, **kwargs: Any) -> Any:
-        if run.checking and kwargs.get("tensor_send_next") is not None:
-            misfit = _sure_misfit(kwargs["tensor_send_next"], args[0] if args else None, kwargs)
-            if misfit and acts(ID, "a message does not fit the next stage's buffer; refused it"):
+        run, tensor = _run.get(), kwargs.get("tensor_send_next")
+        if run and tensor is not None:
+            communicator = args[0] if args else None  # a method from 0.14
+            misfit = _describe_sure_misfit(tensor, run, communicator, kwargs)
+            if misfit and should_fix(ID, MESSAGE):
                 raise RuntimeError(
                     f"{misfit} Pass the schedule the seq_length and micro_batch_size of the data, "
                     f"or set variable_seq_lengths=True if they vary. (mcore-fixes: {ID})"
@@ -113,55 +132,60 @@ def wrap_communicate(original: Function) -> Function:
     return _communicate
 
 
-@inspection(ID)
-def _sure_misfit(tensor: Any, communicator: Any, kwargs: Any) -> str | None:
-    if run.interleaved:
-        posted = kwargs["tensor_shape"]
-    else:
-        unsent = [shape for shape in run.shapes or () if shape is not None][run.sent :]
-        posted, run.sent = unsent[0] if unsent else None, run.sent + 1
-    if not posted or [n for n in tensor.shape if n != 1] == [n for n in posted if n != 1]:
+@never_raises(ID)
+def _describe_sure_misfit(
+    tensor: Tensor, run: ScheduleRun, communicator: P2PCommunicator | None, kwargs: dict[str, Any]
+) -> str | None:
+    from megatron.core import parallel_state
+
+    posted = kwargs["tensor_shape"] if run.is_interleaved else _take_next_send_shape(run)
+    if not posted or _squeeze(tensor.shape) == _squeeze(posted):
         return None  # every value lands in its place
     config = communicator.config if communicator else kwargs["config"]
     if config.variable_seq_lengths or getattr(config, "mtp_standalone", False):
         return None  # the stages exchange their shapes
-    p2p = sys.modules[P2P]
-    if communicator and type(run.arguments.get("p2p_communicator") or communicator) is not (
-        p2p.P2PCommunicator
-    ):
-        return None  # a communicator of another class may post other shapes than it is told
-    stage = communicator.pp_group.rank() if communicator else _global_stage()
+    if communicator:
+        outermost = run.arguments.get("p2p_communicator") or communicator
+        if type(outermost) is not sys.modules[P2P].P2PCommunicator:
+            return None  # a communicator of another class may post other shapes than it is told
+        stage = communicator.pp_group.rank()
+    else:
+        stage = parallel_state.get_pipeline_model_parallel_rank()
+
     misfit = (
         f"Pipeline stage {stage} produced shape {tuple(tensor.shape)}, but the next stage posts a "
         f"buffer of shape {tuple(posted)}."
     )
-    if _may_be_meant(tensor, posted) or any(
-        map(_is_patched, (sys.modules[SCHEDULES], p2p, communicator))
-    ):
-        stand_back(ID, "sent a message that may not fit the next stage's buffer", f". {misfit}")
+    holders = sys.modules[SCHEDULES], sys.modules[P2P], communicator
+    if _may_be_meant(tensor, posted, run) or any(map(_may_reshape_messages, holders)):
+        warn_left_alone(ID, MAY_NOT_FIT, misfit)
         return None
     return misfit
 
 
-def _global_stage() -> int:
-    from megatron.core import parallel_state
+def _take_next_send_shape(run: ScheduleRun) -> Shape:
+    shapes = [shape for shape in run.send_shapes or () if shape is not None]
+    run.sent += 1
+    return shapes[run.sent - 1] if run.sent <= len(shapes) else None
 
-    return int(parallel_state.get_pipeline_model_parallel_rank())
+
+def _squeeze(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
-def _may_be_meant(tensor: Any, posted: Any) -> bool:
+def _may_be_meant(tensor: Tensor, posted: Sequence[int], run: ScheduleRun) -> bool:
     """A gradient has to have its tensor's shape. Where none comes back, a run is freer."""
-    forward_only = run.arguments.get("forward_only")
-    if forward_only and run.arguments.get("adjust_tensor_shapes_fn"):
+    is_forward_only = run.arguments.get("forward_only")
+    if is_forward_only and run.arguments.get("adjust_tensor_shapes_fn"):
         return True  # nothing then uses the shapes to send, so they need not be the receiver's
-    return (forward_only or not tensor.requires_grad) and tensor.numel() == math.prod(posted)
+    gets_no_gradient = is_forward_only or not tensor.requires_grad
+    return gets_no_gradient and tensor.numel() == math.prod(posted)
 
 
-def _is_patched(holder: Any) -> bool:
-    shaping = (name for name in dir(holder) if name.startswith(SHAPING))
-    return any(
-        layers.is_changed_by_others(inspect.getattr_static(holder, name)) for name in shaping
-    )
+def _may_reshape_messages(holder: object) -> bool:
+    """Whether a trainer has wrapped or replaced a function that decides a message's shape."""
+    names = [name for name in dir(holder) if name.startswith(SHAPING_FUNCTIONS)]
+    return any(layers.is_changed_by_others(inspect.getattr_static(holder, n)) for n in names)
 
 
 FIX = Fix(

@@ -7,38 +7,43 @@ gradient for it in its backward pass. We fill that gradient in where it is wante
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...engine import layers
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import CannotWrap, Damage, Fix, Function, Place, Releases, Target, When
 from .._upstream import LAYERS
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 ID = "frozen-weight-bias"
+MESSAGE = (
+    "A trainable bias next to a frozen weight gets no gradient. The fix computes it, so that bias "
+    "now trains."
+)
 FORWARD = Place(f"{LAYERS}:LinearWithFrozenWeight.forward(ctx, input, weight, bias)")
-BIAS = 2  # after the input and the weight
+BIAS_INDEX = 2  # among the inputs, after the input and the weight
 
 
 def wrap(original: Function) -> Function:
-    function = sys.modules[LAYERS].LinearWithFrozenWeight
-    if not layers.has_parameters(function.forward, FORWARD, function):
-        raise CannotWrap("the bias is not the third input of its forward pass")
+    linear = sys.modules[LAYERS].LinearWithFrozenWeight
+    if not layers.has_parameters(linear.forward, FORWARD, linear):
+        raise CannotWrap("The bias is not the third input of its forward pass.")
 
-    def backward(ctx: Any, grad_output: Any, *more: Any, **kwargs: Any) -> Any:
-        grads = original(ctx, grad_output, *more, **kwargs)
-        if _lacks_the_bias(ctx, grads) and acts(
-            ID, "a trainable bias next to a frozen weight got no gradient; computed it"
-        ):
-            grad_bias = grad_output.flatten(0, -2).sum(0) if grad_output.dim() > 1 else grad_output
-            return (*grads[:BIAS], grad_bias, *grads[BIAS + 1 :])
-        return grads
+    def backward(ctx: Any, grad_output: Tensor, *args: Any, **kwargs: Any) -> Any:
+        grads = original(ctx, grad_output, *args, **kwargs)
+        if not (_lacks_bias_gradient(ctx, grads) and should_fix(ID, MESSAGE)):
+            return grads
+        grad_bias = grad_output.flatten(0, -2).sum(0) if grad_output.dim() > 1 else grad_output
+        return (*grads[:BIAS_INDEX], grad_bias, *grads[BIAS_INDEX + 1 :])
 
     return backward
 
 
-@inspection(ID)
-def _lacks_the_bias(ctx: Any, grads: Any) -> bool:
-    return bool(ctx.needs_input_grad[BIAS] and grads[BIAS] is None)
+@never_raises(ID)
+def _lacks_bias_gradient(ctx: Any, grads: tuple[Tensor | None, ...]) -> bool:
+    return bool(ctx.needs_input_grad[BIAS_INDEX] and grads[BIAS_INDEX] is None)
 
 
 FIX = Fix(

@@ -1,58 +1,65 @@
-"""Tensor-parallel sums and gradients are silently not summed.
+"""Tensor-parallel all-reduces of activations and gradients are silently lost.
 
 `_reduce` all-reduces `input_.contiguous()` and returns `input_`. For a non-contiguous input
-that is a copy, so the sum is thrown away. We hand it a contiguous tensor to begin with.
+that is a copy, so the result is thrown away. We hand it a contiguous tensor to begin with.
 """
 
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...engine import layers
-from ...engine.gate import acts, inspection
+from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, NotNeeded, Releases, Target, When
 from .._backends import ProbeGroup
-from .._tensors import needs_copy
+from .._tensors import is_noncontiguous
 from .._upstream import MEGATRON_LM
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+
 ID = "reduce-noncontiguous"
+MESSAGE = (
+    "_reduce was given a non-contiguous tensor, which it would return without the all-reduce. The "
+    "fix all-reduces a contiguous copy, and returns that."
+)
 
 
 def wrap(original: Function) -> Function:
     if _returns_the_reduced_copy(original):
         raise NotNeeded("_reduce already returns the contiguous copy that it reduced.")
 
-    def _reduce(input_: Any, *args: Any, **kwargs: Any) -> Any:
-        if _loses_its_sum(input_, args[0] if args else kwargs.get("group")) and acts(
-            ID, "_reduce got a non-contiguous tensor; returned a reduced copy"
-        ):
+    def _reduce(input_: Tensor, *args: Any, **kwargs: Any) -> Any:
+        group = args[0] if args else kwargs.get("group")  # which it takes from 0.13
+        if _would_lose_the_result(input_, group) and should_fix(ID, MESSAGE):
             input_ = input_.contiguous()
         return original(input_, *args, **kwargs)
 
     return _reduce
 
 
-@inspection(ID)
-def _loses_its_sum(tensor: Any, group: Any) -> bool:
-    if not needs_copy(tensor):
+@never_raises(ID)
+def _would_lose_the_result(tensor: Tensor, group: ProcessGroup | None) -> bool:
+    if not is_noncontiguous(tensor):
         return False
     if group is not None:
-        return bool(group.size() > 1)
+        return group.size() > 1
     from megatron.core import parallel_state
 
     # As upstream asks it: a checkpoint converter sets the size, and makes no group.
     return bool(parallel_state.get_tensor_model_parallel_world_size() > 1)
 
 
-def _returns_the_reduced_copy(original: Function) -> bool:
-    """Probe with a group that sends nothing. The wrapper would be harmless, but cry wolf."""
-    if layers.is_from_upstream(original):  # other people's code may use a real group instead
+def _returns_the_reduced_copy(reduce: Function) -> bool:
+    """On fixed code the wrapper would be harmless, but would count hits that are none."""
+    if layers.is_from_upstream(reduce):  # a trainer's own function may use a real group
         with suppress(Exception):
             import torch
 
-            tensor = torch.zeros(2, 2, device="cpu").t()
-            return bool(original(tensor, group=ProbeGroup(2)).is_contiguous())
+            transposed = torch.zeros(2, 2, device="cpu").t()
+            return bool(reduce(transposed, group=ProbeGroup(2)).is_contiguous())
     return False
 
 

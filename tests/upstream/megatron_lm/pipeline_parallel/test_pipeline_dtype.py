@@ -180,13 +180,11 @@ class TestPipelineDtype:
         )
         gc.collect()
         [(dtype, buffer)] = sent
-        assert dtype == torch.bfloat16
-        is_alive = buffer() is not None  # In an assertion, pytest would keep it alive.
-        assert is_alive
         kinds = {type(h) for h in (handles.values() if isinstance(handles, dict) else handles)}
-        assert kinds == {Handle}
+        outlives_the_call = buffer() is not None
         del handles
-        assert buffer() is None
+        assert (dtype, kinds) == (torch.bfloat16, {Handle})
+        assert outlives_the_call and buffer() is None
 
     def test_right_message_is_not_copied(self, monkeypatch):
         config = make_config(2, None, torch.bfloat16)
