@@ -25,7 +25,7 @@ from mcore_fixes import projects, verify
 from mcore_fixes.bundle import export
 from mcore_fixes.engine import registry
 from mcore_fixes.fix import Fix
-from mcore_fixes.verify import placement
+from mcore_fixes.ranks import placement
 
 from . import docs, environments, on_ranks, results
 

@@ -25,8 +25,8 @@ import pytest
 from mcore_fixes import verify
 from mcore_fixes.bundle import export
 from mcore_fixes.engine import registry
-from mcore_fixes.verify.launch import VALUE, Result, launch
-from mcore_fixes.verify.placement import ON_GLOO, NoBackend, Placement
+from mcore_fixes.ranks.launch import VALUE, Result, launch
+from mcore_fixes.ranks.placement import ON_GLOO, NoBackend, Placement
 
 from .digests import Digests
 
@@ -80,8 +80,12 @@ def summarize(results: list[Result]) -> dict[str, Any]:
     return {**results[0].content, "bits": bits}
 
 
-def load(files: list[str]) -> None:
+def load(files: list[str], backend: str) -> None:
     """Import what every rank would."""
+    from mcore_fixes.standins import cuda as cuda_on_cpu
+
+    if backend == "gloo":
+        cuda_on_cpu.install()
     for file in files:
         name = Path(file).absolute().relative_to(Path(__file__).parents[1]).with_suffix("")
         importlib.import_module(".".join(name.parts))
@@ -102,7 +106,7 @@ def main() -> int:
     os.environ.update(TORCHDYNAMO_DISABLE="1", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     os.environ["PYTEST_ADDOPTS"] = "-p no:unraisableexception"  # which collects garbage, slowly
     os.environ.update({} if arguments.nccl else ON_GLOO)
-    from mcore_fixes.verify import cuda_on_cpu, worker
+    from mcore_fixes.ranks.joining import join_process_group
 
     try:
         placement = Placement(backend, RANKS)
@@ -113,17 +117,14 @@ def main() -> int:
     files = arguments.files or list({str(export.test_of(fix)): None for fix, _ in concerned})
     method = "spawn" if arguments.spawn else placement.start_method
     if method == "fork":
-        cuda_on_cpu.install()
         pytest.main(["--co", "-qq", "-p", "no:cacheprovider", __file__])  # loads its own modules
-        load(files)
+        load(files, backend)
 
     report, deadline = {}, arguments.deadline or DEADLINES[backend]
     with tempfile.TemporaryDirectory() as folder:
         for file in files:
-            first = partial(load, [file] if method == "spawn" else [])
-            meet = partial(
-                worker.take_seat, backend, load_frameworks=first, on_cpu=backend == "gloo"
-            )
+            first = partial(load, [file] if method == "spawn" else [], backend)
+            meet = partial(join_process_group, backend, load_frameworks=first)
             work = partial(run_pytest, [file, "-k", arguments.k])
             start = time.monotonic()
             results = launch(meet, work, placement.seats(RANKS, folder), deadline, method)

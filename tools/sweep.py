@@ -2,8 +2,8 @@
 
     ./dev sweep megatron-core==0.16.1 [--cases N] [--seed N] [CASE ...]
 
-A case is its options joined with `+`, as in sp+ep+per-token: see tools/oracle_cases.py. The opt-in
-fixes are on, unless the environment says otherwise.
+A case is its options joined with `+`, as in sp+ep+per-token: see tools/oracle/options.py. The
+opt-in fixes are on, unless the environment says otherwise.
 """
 
 from __future__ import annotations
@@ -19,12 +19,13 @@ from collections import Counter
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator
 
-from mcore_fixes._oracle.case import as_arguments, resumed_as, world_size
-from mcore_fixes.audit import judging, settings
+from mcore_fixes import audit
 from mcore_fixes.engine import registry
+from mcore_fixes.recipe import settings
 
 from . import environments
-from .oracle_cases import OPTIONS, case_of
+from .oracle.case import as_arguments, resumed_as, world_size
+from .oracle.options import OPTIONS, case_of
 
 MOST_RANKS = 8
 FAILURES = ("differs", "broke")
@@ -36,7 +37,7 @@ Oracle = Callable[[str], Any]
 def oracle(setup: environments.Setup, verbose: bool = False, **variables: str) -> Iterator[Oracle]:
     """A function from a case's name to its verdict. The release is imported once."""
     with subprocess.Popen(
-        [setup.base.interpreter(), "-m", "mcore_fixes._oracle"],
+        [setup.base.interpreter(), "-m", "tools.oracle"],
         env={**setup.environment(), "MCORE_FIXES_ENABLE": "all", **variables},
         cwd=environments.ROOT,
         stdin=subprocess.PIPE,
@@ -60,11 +61,11 @@ def false_triggers(name: str, hits: list[str], version: str) -> list[str]:
     """The fixes whose hits in that case belie what `audit` says of it."""
     layouts = case_of(name), resumed_as(case_of(name))
     runs = [settings.completed({**settings.DEFAULTS, **as_arguments(each)}) for each in layouts]
-    versions: dict[str, str | None] = {judging.CORE: version, judging.TE: "0"}
+    versions: dict[str, str | None] = {audit.CORE: version, audit.TE: "0"}
     found = []
     for fix in registry.fixes().values():
-        said = {judging.judge(fix, run, versions).verdict for run in runs}
-        if said == {judging.NOT_EXPOSED} if fix.id in hits else judging.EXPOSED in said:
+        said = {audit.judge(fix, run, versions).verdict for run in runs}
+        if said == {audit.NOT_EXPOSED} if fix.id in hits else audit.EXPOSED in said:
             found.append(fix.id)
     return found
 

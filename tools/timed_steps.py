@@ -6,11 +6,11 @@ import os
 import sys
 import time
 
-from mcore_fixes import _oracle
-from mcore_fixes._oracle.case import Case
-from mcore_fixes.verify.placement import ON_GLOO
+from mcore_fixes.ranks.placement import ON_GLOO
 
-from .oracle_cases import case_of
+from . import oracle
+from .oracle.case import Case
+from .oracle.options import case_of
 
 MODELS = {"GPT": "tp+pp", "MoE": "sp+pp+ep+etp1+alltoall+expert-bias+z-loss"}
 
@@ -18,7 +18,7 @@ MODELS = {"GPT": "tp+pp", "MoE": "sp+pp+ep+etp1+alltoall+expert-bias+z-loss"}
 def serve(case: Case, requests: int) -> None:
     import torch
 
-    from mcore_fixes._oracle import building, training
+    from .oracle import building, training
 
     models, optimizer = building.build(case)
     is_first = torch.distributed.get_rank() == 0
@@ -37,7 +37,7 @@ def serve(case: Case, requests: int) -> None:
 
 if __name__ == "__main__":
     os.environ.update(ON_GLOO, TORCHDYNAMO_DISABLE="1")
-    _oracle.prepare("gloo")
+    oracle.prepare("gloo")
     lines = os.dup(0)  # multiprocessing closes the ranks' own
     chosen = {**case_of(MODELS[sys.argv[1]]), "hidden_size": 64, "seq_length": 32}
-    _oracle.on_ranks(chosen, lambda: serve(chosen, lines), deadline=3600)
+    oracle.on_ranks(chosen, lambda: serve(chosen, lines), deadline=3600)

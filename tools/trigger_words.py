@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 
-from mcore_fixes.audit.settings import KNOWN
 from mcore_fixes.fix import When
+from mcore_fixes.recipe.settings import KNOWN
 
 SIZES = {
     "tensor_model_parallel_size": "TP",

@@ -7,12 +7,12 @@ import sys
 import textwrap
 from argparse import Namespace
 
-from .. import audit, projects
-from ..audit import flags
-from ..audit.judging import CORE, DEPENDS, EXPOSED, NOT_EXPOSED, TE, Judgement, judge
-from ..audit.settings import FORMS, Unreadable
+from .. import projects, recipe
+from ..audit import CORE, DEPENDS, EXPOSED, NOT_EXPOSED, TE, Judgement, judge
 from ..engine import registry, settings
 from ..fix import Fix
+from ..recipe import flags
+from ..recipe.settings import FORMS, Unreadable
 from .output import say
 
 UNREADABLE = 2  # the exit status, as for wrong arguments
@@ -26,7 +26,7 @@ def run(arguments: Namespace) -> int:
     try:
         if bool(arguments.path) == bool(arguments.flags):
             raise Unreadable(f"give one file or folder, or flags. {FORMS}")
-        found = audit.read(arguments.path) if arguments.path else flags.read(arguments.flags)
+        found = recipe.read(arguments.path) if arguments.path else flags.read(arguments.flags)
         if versions[CORE] is None:
             raise Unreadable("megatron-core is not installed, so give the run's with --release X.Y")
     except (Unreadable, OSError) as error:

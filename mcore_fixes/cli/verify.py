@@ -13,7 +13,8 @@ from typing import Sequence
 from .. import projects, verify
 from ..engine import registry, settings
 from ..engine.log import describe
-from ..verify import Case, Row, placement
+from ..ranks import placement
+from ..verify import Case, Row
 from . import require
 from .output import complain, say
 

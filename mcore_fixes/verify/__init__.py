@@ -11,9 +11,9 @@ from .. import projects
 from ..engine import registry, settings, states
 from ..engine.registry import DISABLED, FAILED, NOT_NEEDED, Mode, State
 from ..fix import Fix
+from ..ranks.launch import ABSENT, CRASH, ERROR, UNCHECKED, VALUE, Result
+from ..ranks.placement import Placement
 from .host import Host, Loaded
-from .launch import ABSENT, CRASH, ERROR, UNCHECKED, VALUE, Result
-from .placement import Placement
 
 CURED = "cured"
 NOT_AFFECTED = "not affected"

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from ..engine import settings
 from ..engine.registry import State
-from .launch import ERROR, TIME_TO_MEET, Result
-from .placement import ON_GLOO, Placement
+from ..ranks.launch import ERROR, TIME_TO_MEET, Result
+from ..ranks.placement import ON_GLOO, Placement
 
 IMPORT_DEADLINE = 600.0  # seconds; NeMo without bytecode on a network disk is slow
 

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 import traceback
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, Callable
-
-import torch
-import torch.distributed as dist
+from typing import Any
 
 from ..engine import registry, states
 from ..engine.log import describe
-from . import cuda_on_cpu
+from ..ranks.joining import join_process_group
+from ..ranks.launch import ABSENT, ERROR, UNCHECKED, VALUE, Result, launch
+from ..ranks.placement import Seat
+from ..standins import cuda as cuda_on_cpu
 from .host import Loaded
-from .launch import ABSENT, ERROR, UNCHECKED, VALUE, Result, launch
-from .placement import PATIENCE, Seat
 from .reproducers import Absent, Unchecked
 
 
@@ -40,7 +37,9 @@ def serve(connection: Connection, backend: str) -> None:
 
 
 def _load_and_sit(fix_id: str, project: str, backend: str, on_fake: bool, seat: Seat) -> None:
-    take_seat(None if on_fake else backend, seat, partial(load, fix_id, project), backend == "gloo")
+    if backend == "gloo":
+        cuda_on_cpu.install()
+    join_process_group(None if on_fake else backend, seat, partial(load, fix_id, project))
 
 
 def reproducer(fix_id: str) -> Any:
@@ -74,30 +73,6 @@ def load(fix_id: str, project: str) -> Result:
 def run(fix_id: str, project: str) -> Any:
     module = reproducer(fix_id)
     return module.run(module.load(project)) if hasattr(module, "load") else module.run()
-
-
-def take_seat(
-    backend: str | None,
-    seat: Seat,
-    load_frameworks: Callable[[], Any] | None = None,
-    on_cpu: bool = False,
-) -> None:
-    """A spawned rank loads the frameworks before it meets the others, or that would be a hang."""
-    os.environ.update(seat.environment)
-    if on_cpu:
-        cuda_on_cpu.install()
-    elif torch.cuda.is_available():
-        torch.cuda.set_device(seat.device)
-    if load_frameworks:
-        load_frameworks()
-    if backend is None:
-        return
-    if seat.address is None:
-        store = dist.FileStore(seat.meeting, seat.size)
-    else:
-        store = dist.PrefixStore(seat.meeting, dist.TCPStore(*seat.address, timeout=PATIENCE))
-    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size)
-    dist.barrier(device_ids=[seat.device] if backend == "nccl" else None)
 
 
 if __name__ == "__main__":

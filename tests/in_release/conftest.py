@@ -16,9 +16,11 @@ import pytest
 
 from mcore_fixes import projects, verify
 from mcore_fixes.engine import hooks, registry
-from mcore_fixes.verify import cuda_on_cpu, worker
-from mcore_fixes.verify.launch import launch
-from mcore_fixes.verify.placement import Placement
+from mcore_fixes.ranks.joining import join_process_group
+from mcore_fixes.ranks.launch import launch
+from mcore_fixes.ranks.placement import Placement
+from mcore_fixes.standins import cuda as cuda_on_cpu
+from mcore_fixes.verify import worker
 
 cuda_on_cpu.install()
 
@@ -78,7 +80,7 @@ def around(holder, name, call):
 def results_on_ranks(work, size=2, backend="gloo", deadline=60):
     with tempfile.TemporaryDirectory() as folder:
         seats = Placement().seats(size, folder)
-        return launch(partial(worker.take_seat, backend), work, seats, deadline)
+        return launch(partial(join_process_group, backend), work, seats, deadline)
 
 
 def on_ranks(work, size=2, backend="gloo"):

@@ -8,14 +8,14 @@ import numpy
 import pytest
 import torch
 
-from mcore_fixes import audit
-from mcore_fixes._oracle import building, resuming, training
-from mcore_fixes.verify import training_on_cpu
+from mcore_fixes import recipe
+from mcore_fixes.standins import training as training_on_cpu
 from megatron.core import dist_checkpointing
 from megatron.core.datasets import indexed_dataset
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.utils import Split
-from tools.oracle_cases import case_of
+from tools.oracle import building, resuming, training
+from tools.oracle.options import case_of
 
 from .conftest import has_bug, import_plugin, on_ranks
 
@@ -115,7 +115,7 @@ def test_audit_reads_the_arguments_of_a_real_checkpoint(tmp_path):
         dist_checkpointing.save({"args": arguments, "weight": weight}, str(tmp_path))
 
     run(False, save)
-    assert audit.read(tmp_path) == {"bf16": True, "num_experts": 8}
+    assert recipe.read(tmp_path) == {"bf16": True, "num_experts": 8}
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import mcore_fixes
-from mcore_fixes._oracle import building, training
-from mcore_fixes.verify import training_on_cpu
+from mcore_fixes.standins import training as training_on_cpu
 from megatron.core.distributed.fsdp.src.megatron_fsdp.fully_shard import fully_shard
-from tools.oracle_cases import case_of
+from tools.oracle import building, training
+from tools.oracle.options import case_of
 
 from .conftest import import_plugin, on_ranks
 

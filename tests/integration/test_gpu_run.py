@@ -7,7 +7,7 @@ import pytest
 SPAWNING = """
 import sys
 from mcore_fixes.cli import main
-from mcore_fixes.verify import placement
+from mcore_fixes.ranks import placement
 
 where = placement.Placement()
 where.start_method, placement.here = "spawn", lambda backend: where

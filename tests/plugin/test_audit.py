@@ -12,9 +12,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from mcore_fixes.audit import judging, settings
+from mcore_fixes import audit as judging
 from mcore_fixes.cli import main
 from mcore_fixes.engine import registry
+from mcore_fixes.recipe import settings
 
 FLAGS = """--tensor-model-parallel-size 2 --sequence-parallel --num-experts=8 --bf16
 --expert-model-parallel-size 4 --moe-router-enable-expert-bias --disable-bias-linear

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from mcore_fixes import verify
+from mcore_fixes.ranks.launch import Result, launch
 from mcore_fixes.verify import verdict_of
-from mcore_fixes.verify.launch import Result, launch
 
 RIGHT, WRONG, SILENT = Result("value", [1]), Result("value", [2]), Result("value", None)
 ERROR, CRASH, HANG = (Result(kind, kind) for kind in ("error", "crash", "hang"))

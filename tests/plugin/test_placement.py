@@ -2,7 +2,7 @@
 
 import pytest
 
-from mcore_fixes.verify import placement
+from mcore_fixes.ranks import placement
 
 
 @pytest.fixture

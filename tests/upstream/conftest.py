@@ -6,7 +6,8 @@ Set MCORE_FIXES_DISABLE=all to see them fail.
 import torch
 
 import mcore_fixes  # noqa: F401
-from mcore_fixes.verify import cuda_on_cpu, te_on_cpu
+from mcore_fixes.standins import cuda as cuda_on_cpu
+from mcore_fixes.standins import transformer_engine as te_on_cpu
 
 if not torch.cuda.is_available():
     cuda_on_cpu.install()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ... import projects
-from .. import te_on_cpu
+from ...standins import transformer_engine as te_on_cpu
 
 
 def is_here() -> bool:

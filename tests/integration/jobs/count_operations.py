@@ -6,17 +6,18 @@ import os
 import sys
 from collections import Counter
 
-from mcore_fixes import _oracle, status
-from mcore_fixes.verify.placement import ON_GLOO
-from tools.oracle_cases import case_of
+from mcore_fixes import status
+from mcore_fixes.ranks.placement import ON_GLOO
+from tools import oracle
+from tools.oracle.options import case_of
 
 os.environ.update(ON_GLOO, TORCHDYNAMO_DISABLE="1")
-_oracle.prepare("gloo")
+oracle.prepare("gloo")
 
 import torch  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
-from mcore_fixes._oracle import building, training  # noqa: E402
+from tools.oracle import building, training  # noqa: E402
 
 
 class Operations(TorchDispatchMode):
@@ -48,4 +49,4 @@ def train(case):
 
 
 cases = map(case_of, sys.argv[1:])
-print("\n" + json.dumps([r for c in cases for r in _oracle.on_ranks(c, lambda c=c: train(c))]))
+print("\n" + json.dumps([r for c in cases for r in oracle.on_ranks(c, lambda c=c: train(c))]))

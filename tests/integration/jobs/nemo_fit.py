@@ -12,7 +12,8 @@ import zlib
 
 os.environ["MCORE_FIXES_DISABLE"] = "" if "plugin" in sys.argv else "all"
 
-from mcore_fixes.verify import cuda_on_cpu, launch
+from mcore_fixes.ranks import launch
+from mcore_fixes.standins import cuda as cuda_on_cpu
 
 cuda_on_cpu.install()
 

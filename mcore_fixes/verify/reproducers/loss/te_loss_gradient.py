@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ... import te_on_cpu
+from ....standins import transformer_engine as te_on_cpu
 from .. import Unchecked
 from .._common import on_device, plain
 

@@ -13,7 +13,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.spec_utils import build_module
 
 from .... import projects
-from ... import te_on_cpu
+from ....standins import transformer_engine as te_on_cpu
 from .. import Absent, _models
 from .._common import on_device, plain
 

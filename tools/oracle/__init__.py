@@ -10,8 +10,9 @@ import tempfile
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
-from ..verify.launch import VALUE, Result, launch
-from ..verify.placement import Placement
+from mcore_fixes.ranks.launch import VALUE, Result, launch
+from mcore_fixes.ranks.placement import Placement
+
 from .case import Case, reference_of, world_size
 
 DEADLINE = 120.0
@@ -26,7 +27,7 @@ class Verdict(NamedTuple):
 def prepare(backend: str) -> None:
     """Load the frameworks, on gloo with the stand-ins for the GPU."""
     if backend == "gloo":
-        importlib.import_module("mcore_fixes.verify.training_on_cpu").install()
+        importlib.import_module("mcore_fixes.standins.training").install()
     importlib.import_module(f"{__name__}.training")
 
 
@@ -53,11 +54,11 @@ def on_ranks(
     case: Case, work: Callable[[], Any], backend: str = "gloo", deadline: float = DEADLINE
 ) -> list[Result]:
     """Call `work` on as many ranks as the case needs."""
-    from ..verify import worker
+    from mcore_fixes.ranks.joining import join_process_group
 
     size = world_size(case)
     placement = Placement(backend, size)
-    meet = partial(worker.take_seat, backend, load_frameworks=partial(prepare, backend))
+    meet = partial(join_process_group, backend, load_frameworks=partial(prepare, backend))
     with tempfile.TemporaryDirectory(prefix="mcore-fixes-") as folder:
         seats = [
             seat._replace(environment={**placement.environment, **seat.environment})

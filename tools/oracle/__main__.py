@@ -4,7 +4,8 @@ import json
 import os
 import sys
 
-from ..verify.placement import ON_GLOO
+from mcore_fixes.ranks.placement import ON_GLOO
+
 from . import check, prepare
 
 if __name__ == "__main__":

@@ -6,10 +6,10 @@ from typing import Any, Iterator
 
 import torch
 
+from mcore_fixes.engine import registry
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from ..engine import registry
 from . import layers, resuming, weights
 from .building import build
 from .case import Case, resumed_as, setting

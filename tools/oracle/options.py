@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mcore_fixes._oracle.case import Case
+from .case import Case
 
 _MOE: Case = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "add_bias_linear": False}
 _FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}

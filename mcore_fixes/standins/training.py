@@ -1,4 +1,4 @@
-"""What whole training steps need beyond `cuda_on_cpu`: more of CUDA, and what gloo lacks."""
+"""What whole training steps need beyond `cuda`: more of CUDA, and what gloo lacks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-from . import cuda_on_cpu
+from . import cuda as cuda_on_cpu
 
 
 @functools.lru_cache(maxsize=None)  # once is enough

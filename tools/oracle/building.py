@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from mcore_fixes.standins import transformer_engine as te_on_cpu
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import (
     DistributedDataParallel,
@@ -29,7 +30,6 @@ from megatron.core.transformer import (
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 
-from ..verify import te_on_cpu
 from . import layers, weights
 from .case import ARGUMENTS, DEFAULTS, Case, setting
 

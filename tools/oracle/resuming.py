@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from mcore_fixes import projects
+from mcore_fixes.fixes.checkpoint.checkpoint_writer_hang.dead_writers import WRITER
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-from .. import projects
-from ..fixes.checkpoint.checkpoint_writer_hang.dead_writers import WRITER
 from . import weights
 from .case import Case, setting
 

@@ -12,7 +12,7 @@ from typing import Any, Callable
 import torch
 import wrapt
 
-from . import te_on_cpu
+from . import transformer_engine as te_on_cpu
 
 FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
 
