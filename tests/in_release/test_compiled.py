@@ -118,7 +118,7 @@ def test_compiled_router_over_steps_of_other_sizes(kind):
         found = []
         for length, batch in ((2, 2), (3, 3), (4, 3)):
             router.zero_grad()
-            strength = _router.strength(router, on_device([1, 0]).repeat(length, batch, 1))
+            strength = _router.relative_gradient(router, on_device([1, 0]).repeat(length, batch, 1))
             found.append(strength.item() / (length * batch))
         return found
 
@@ -136,7 +136,7 @@ def test_router_gains_no_graph_break(tp):
             moe_aux_loss_coeff=1.0, moe_z_loss_coeff=1.0, calculate_per_token_loss=True
         )
         tokens = on_device([1, 0]).repeat(4, 1, 1)
-        _router.strength(router, tokens)  # which sets the scale, as any first step does
+        _router.relative_gradient(router, tokens)  # which sets the scale, as any first step does
         with torch.compiler.set_stance("default"):
             return torch._dynamo.explain(router)(tokens).graph_count
 

@@ -49,7 +49,7 @@ def strengths(steps=1, kind="aux_loss", **options):
     found = []
     for _ in range(steps):
         router.zero_grad()
-        found.append(_router.strength(router, on_device([1, 0]).repeat(4, 1, 1)).item())
+        found.append(_router.relative_gradient(router, on_device([1, 0]).repeat(4, 1, 1)).item())
     return found
 
 

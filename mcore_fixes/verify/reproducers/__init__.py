@@ -1,15 +1,24 @@
 """One short reproducer for each fix, in the same folder and file as the fix's module.
 
-A reproducer has `RANKS`, `RIGHT` and `run()`, which is called on every rank and returns what
-that rank saw, or None if it has nothing to say. `BACKEND = "fake"` asks for no real process
-group. An optional `load(project)` returns `run`'s one argument, and an optional `NOTE` says what
-it could not check. One whose fault is a hang sets `DEADLINE`, in seconds on gloo.
+A reproducer has:
+
+- `RANKS`, the number of ranks that it needs;
+- `run()`, which is called on every rank. It returns what that rank saw, as a value that JSON can
+  hold, or None if the rank has nothing to say;
+- `RIGHT`, what `run` returns on code without the bug.
+
+It may have:
+
+- `load(project)`, which returns the one argument of `run`;
+- `BACKEND = "fake"`, to get no real process group;
+- `NOTE`, to say what it could not check;
+- `DEADLINE`, in seconds on gloo, if the bug is a hang.
 """
 
 
 class Absent(Exception):
-    """Raised on import or by `load`: the release lacks the feature that has the fault."""
+    """Raised on import or by `load`: the release lacks the feature that has the bug."""
 
 
 class Unchecked(Exception):
-    """Raised by `load`: this fault cannot be shown here without a GPU."""
+    """Raised on import or by `load`: this bug cannot be shown here without a GPU."""

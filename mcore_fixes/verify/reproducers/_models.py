@@ -1,12 +1,13 @@
-"""Small configurations, the gradient norm, and MTP's loss, for several reproducers."""
+"""Small configurations, the gradient norm, and the gradient of a masked loss."""
 
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Iterator, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
@@ -15,17 +16,27 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 
-from ._common import on_device, plain
+from ._common import ignore_input_tensor, on_device, plain
+
+
+class Microbatch(NamedTuple):
+    values: list[int]
+    loss_mask: list[int]
 
 
 def start(
-    tp: int = 1, pp: int = 1, cp: int = 1, kind: Any = TransformerConfig, **fields: Any
-) -> Any:
+    tp: int = 1,
+    pp: int = 1,
+    cp: int = 1,
+    config_type: type[TransformerConfig] = TransformerConfig,
+    **fields: object,
+) -> TransformerConfig:
+    """Make the process groups of that layout, and return a small config for it."""
     parallel_state.initialize_model_parallel(tp, pp, context_parallel_size=cp)
     torch.manual_seed(1)
     if torch.cuda.is_available():
         tensor_parallel.model_parallel_cuda_manual_seed(1)
-    return kind(
+    return config_type(
         **{"num_layers": 2, "hidden_size": 4, "num_attention_heads": 2, **fields},
         tensor_model_parallel_size=tp,
         pipeline_model_parallel_size=pp,
@@ -35,21 +46,22 @@ def start(
     )
 
 
-def norm_of_3_and_4(config: Any, layer: Any) -> Any:
+def norm_of_3_and_4(config: TransformerConfig, layer: torch.nn.Module) -> object:
     """The optimizer's norm, with those gradients in the two ranks' shards of the first weight."""
     model = DistributedDataParallel(config, DistributedDataParallelConfig(), layer.cuda())
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=0, clip_grad=100), [model])
     next(layer.parameters()).main_grad.view(-1)[0] = 3 + dist.get_rank()
-    return plain(optimizer.step()[1])
+    _, grad_norm, _ = optimizer.step()
+    return plain(grad_norm)
 
 
-def masked_gradient(config: Any, microbatches: list[tuple[list[int], list[int]]]) -> Any:
-    """The schedule's gradient of a weight that multiplies these values, under these masks."""
+def masked_gradient(config: TransformerConfig, microbatches: list[Microbatch]) -> Tensor:
+    """The schedule's gradient of a weight that multiplies each microbatch's values."""
     weight = on_device(1).requires_grad_()
     model = SimpleNamespace(config=config, model_type=ModelType.encoder_or_decoder)
-    model.set_input_tensor = id
+    model.set_input_tensor = ignore_input_tensor
 
-    def forward_step(data: Any, model: Any) -> Any:
+    def forward_step(data: Iterator[Microbatch], model: object) -> object:
         values, mask = map(on_device, next(data))
         return weight * values, lambda losses: ((losses * mask).sum(), mask.sum().int(), {})
 
@@ -61,9 +73,10 @@ def masked_gradient(config: Any, microbatches: list[tuple[list[int], list[int]]]
         seq_length=4,
         micro_batch_size=1,
     )
+    assert weight.grad is not None
     return weight.grad
 
 
-def mean_over_ranks(gradient: Any) -> Any:
+def mean_over_ranks(gradient: Tensor) -> object:
     dist.all_reduce(gradient)
     return plain(gradient / dist.get_world_size())

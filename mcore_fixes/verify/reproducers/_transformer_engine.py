@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 from ... import projects
 from ...standins import transformer_engine as te_on_cpu
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def is_here() -> bool:
@@ -16,10 +18,12 @@ def is_here() -> bool:
 
 def unchecked(what: str) -> str | None:
     """A reproducer's `NOTE`, if Transformer Engine is installed and we had to hide it."""
-    return te_on_cpu.unusable and f"{what} not checked: {te_on_cpu.unusable}"
+    if te_on_cpu.unusable is None:
+        return None
+    return f"{te_on_cpu.unusable} So its {what} were not checked."
 
 
-def with_torch_norms(model: Any) -> Any:
+def with_torch_norms(model: Model) -> Model:
     """Where Transformer Engine or apex is installed, even the local spec gets their CUDA norms."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():

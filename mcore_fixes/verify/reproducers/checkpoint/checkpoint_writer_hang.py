@@ -6,7 +6,6 @@ import importlib
 import multiprocessing
 import signal
 import tempfile
-from typing import Any
 from unittest import mock
 
 import torch
@@ -15,7 +14,7 @@ from torch.distributed.checkpoint import CheckpointException
 from megatron.core import dist_checkpointing
 
 from .... import projects
-from ....fixes.checkpoint.checkpoint_writer_hang import STRATEGIES, WRITER
+from ....fixes.checkpoint.checkpoint_writer_hang.dead_writers import STRATEGIES, WRITER
 from .. import Absent
 
 RANKS = 1
@@ -23,20 +22,20 @@ RIGHT = "raises"
 PATIENCE = 4  # seconds
 
 if not projects.has_module(WRITER):
-    raise Absent("this release has no writer of its own")
+    raise Absent("This release has no writer of its own.")
 importlib.import_module(f"{STRATEGIES}.state_dict_saver")
-filesystem_async: Any = importlib.import_module(WRITER)
+filesystem_async = importlib.import_module(WRITER)
 
 
 class Hung(BaseException):
     pass
 
 
-def _give_up(*unused: Any) -> None:
+def _give_up(*unused: object) -> None:
     raise Hung
 
 
-def run() -> Any:
+def run() -> object:
     state = {"weight": dist_checkpointing.ShardedTensor.from_rank_offsets("weight", torch.ones(2))}
     # Megatron would spawn this manager, which takes longer than all the rest.
     filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()

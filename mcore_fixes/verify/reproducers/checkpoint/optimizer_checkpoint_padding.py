@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
@@ -13,12 +11,13 @@ RANKS = 2
 RIGHT = "3 of 3 intact"
 
 if not hasattr(DistributedOptimizer, "sharded_param_state_fully_reshardable"):
-    raise Absent("this release has no fully reshardable format")
+    raise Absent("This release has no fully reshardable format.")
 
 
-def run() -> Any:
-    buckets = {"overlap_grad_reduce": True, "bucket_size": 192}
-    weights, optimizer = _optimizers.build(_models.start(), [192] * 3, True, lr=0, **buckets)
+def run() -> object:
+    weights, optimizer = _optimizers.build(
+        _models.start(), [192] * 3, sharded=True, lr=0, overlap_grad_reduce=True, bucket_size=192
+    )
     _optimizers.step(optimizer)
     model = {str(i): ShardedTensor.from_rank_offsets(str(i), w) for i, w in enumerate(weights)}
     metadata = {"distrib_optim_sharding_type": "fully_reshardable"}

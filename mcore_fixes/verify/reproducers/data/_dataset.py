@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tempfile
 from types import SimpleNamespace
-from typing import Any
 from unittest import mock
 
 import numpy
@@ -13,7 +12,7 @@ import torch
 from megatron.core.datasets import gpt_dataset, indexed_dataset, utils
 
 
-def samples(tokens: list[int], pad: int, eod: int) -> list[Any]:
+def samples(tokens: list[int], pad: int, eod: int) -> list[dict[str, torch.Tensor]]:
     count = len(tokens) // 4
     config = gpt_dataset.GPTDatasetConfig(
         random_seed=0,
@@ -24,7 +23,10 @@ def samples(tokens: list[int], pad: int, eod: int) -> list[Any]:
         eod_mask_loss=False,
     )
     # Building these takes a compiled helper, which a source checkout may lack.
-    indices = numpy.zeros(1, int), numpy.array([(0, 4 * n) for n in range(count + 1)]), range(count)
+    document_index = numpy.zeros(1, int)
+    sample_index = numpy.array([(0, 4 * n) for n in range(count + 1)])
+    shuffle_index = range(count)
+    indices = document_index, sample_index, shuffle_index
     kind = gpt_dataset.GPTDataset
     given = mock.patch.object(kind, "_build_document_sample_shuffle_indices", return_value=indices)
     with tempfile.TemporaryDirectory() as folder, given:
@@ -32,5 +34,5 @@ def samples(tokens: list[int], pad: int, eod: int) -> list[Any]:
         builder.add_document(torch.tensor(tokens), [len(tokens)])
         builder.finalize(f"{folder}/text.idx")
         text = indexed_dataset.IndexedDataset(f"{folder}/text")
-        dataset = kind(text, folder, indices[0], None, utils.Split.train, config)
+        dataset = kind(text, folder, document_index, None, utils.Split.train, config)
         return [dataset[index] for index in range(count)]

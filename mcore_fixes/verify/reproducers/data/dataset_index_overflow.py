@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-from typing import Any
 
 import numpy
 import torch
@@ -14,10 +13,10 @@ from .._common import plain
 
 RANKS = 1
 RIGHT = [0, 1, 2, 3, 4]
-NOTE = None if int(numpy.__version__.split(".")[0]) > 1 else "the fault needs numpy 2"
+NOTE = None if int(numpy.__version__.split(".")[0]) > 1 else "The bug shows only with numpy 2."
 
 
-def run() -> Any:
+def run() -> object:
     with tempfile.TemporaryDirectory() as folder:
         part = indexed_dataset.IndexedDatasetBuilder(f"{folder}/part.bin", numpy.int32)
         part.add_document(torch.zeros(1), [2**28])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .._common import plain
 from . import _dataset
 
@@ -11,5 +9,6 @@ RANKS = 1
 RIGHT = [1, 1, 1, 1]
 
 
-def run() -> Any:
-    return plain(_dataset.samples([1, 2, 3, 8, 8, 4, 5, 6, 7], pad=8, eod=9)[1]["loss_mask"])
+def run() -> object:
+    _, without_padding = _dataset.samples([1, 2, 3, 8, 8, 4, 5, 6, 7], pad=8, eod=9)
+    return plain(without_padding["loss_mask"])

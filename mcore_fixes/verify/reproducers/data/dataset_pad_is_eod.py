@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .._common import plain
 from . import _dataset
 
@@ -11,5 +9,5 @@ RANKS = 1
 RIGHT = [5, 6, 9, 7]
 
 
-def run() -> Any:
+def run() -> object:
     return plain(_dataset.samples([5, 6, 9, 7, 8], pad=9, eod=9)[0]["tokens"])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch.distributed as dist
 
 from .._common import first_wrong, on_device, plain
@@ -12,7 +10,7 @@ RANKS = 2
 RIGHT = [[1, 4], [2, 5], [3, 6]]
 
 
-def run() -> Any:
+def run() -> object:
     view = on_device([[1, 2, 3], [4, 5, 6]]).t()
     is_root = dist.get_rank() == 0
     seen = []

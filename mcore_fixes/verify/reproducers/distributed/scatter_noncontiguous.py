@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch.distributed as dist
 
 from .._common import on_device, plain
@@ -12,7 +10,7 @@ RANKS = 2
 RIGHT = [1, 0, 2, 0, 3, 0]
 
 
-def run() -> Any:
+def run() -> object:
     is_root = dist.get_rank() == 0
     whole = on_device([0] * 6)
     try:

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from types import ModuleType
+from typing import Callable
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
+from torch.optim import Optimizer
 
 from .... import projects
 from ....fixes.fsdp._packages import PACKAGES
 from .. import Absent
 
 
-def load(project: str) -> Any:
+def load(project: str) -> ModuleType:
     name = f"{PACKAGES[project]}.fully_shard"
     if not projects.has_module(name):
-        raise Absent("this release has no fully_shard")
+        raise Absent("This release has no fully_shard.")
     return importlib.import_module(name)
 
 
-def build(module: Any, optimizer_type: Any) -> Any:
+def build(
+    module: ModuleType, optimizer_type: Callable[..., Optimizer]
+) -> tuple[torch.nn.Module, Optimizer]:
     layer = torch.nn.Linear(1, 1, bias=False).cuda()
     torch.nn.init.ones_(layer.weight)
     device = layer.weight.device
@@ -37,7 +41,7 @@ def build(module: Any, optimizer_type: Any) -> Any:
     )
 
 
-def update(model: Any, optimizer: Any, microbatches: int) -> Any:
+def update(model: torch.nn.Module, optimizer: Optimizer, microbatches: int) -> torch.Tensor:
     """How far one step moves the weight, with gradient 1 in each microbatch."""
     one = torch.ones(1, device=torch.cuda.current_device())
     for _ in range(microbatches):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
 
 from .._common import load_uneven_dtensor, start_fake_group, uneven_rows, world_mesh
 
@@ -12,7 +12,7 @@ RIGHT = "passes"
 load = load_uneven_dtensor
 
 
-def run(uneven_dtensor: Any) -> Any:
+def run(uneven_dtensor: ModuleType) -> object:
     start_fake_group(rank=3, size=4)
     try:
         uneven_dtensor.validate_uneven_dtensor(uneven_rows(world_mesh(), local=4, whole=10))

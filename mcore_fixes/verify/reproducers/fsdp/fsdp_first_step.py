@@ -1,8 +1,8 @@
-"""Takes Adam's first step at rate 1 under `fully_shard`."""
+"""Takes Adam's first step at a learning rate of 1 under `fully_shard`."""
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
 
 import torch
 
@@ -15,6 +15,6 @@ RIGHT = 1
 load = _sharded.load
 
 
-def run(module: Any) -> Any:
+def run(module: ModuleType) -> object:
     model, optimizer = _sharded.build(module, torch.optim.Adam)
     return plain(_sharded.update(model, optimizer, microbatches=1))

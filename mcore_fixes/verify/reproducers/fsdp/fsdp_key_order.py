@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
 
 import torch.distributed as dist
 
@@ -13,9 +13,10 @@ RIGHT = [1, 3]
 load = load_uneven_dtensor
 
 
-def run(uneven_dtensor: Any) -> Any:
+def run(uneven_dtensor: ModuleType) -> object:
     rank, mesh = dist.get_rank(), world_mesh()
-    a, b = uneven_rows(mesh, (1, 3)[rank], whole=4), uneven_rows(mesh, (3, 1)[rank], whole=4)
+    a = uneven_rows(mesh, local=1 if rank == 0 else 3, whole=4)
+    b = uneven_rows(mesh, local=3 if rank == 0 else 1, whole=4)
     state = {"a": a, "b": b} if rank == 0 else {"b": b, "a": a}
     uneven_dtensor.preprocess_state_dict_for_uneven_dtensor(state)
     return [t._local_tensor.__create_chunk_list__()[0].offsets[0] for t in (a, b)] if rank else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
 
 import torch
 
@@ -15,7 +15,7 @@ RIGHT = 2
 load = _sharded.load
 
 
-def run(module: Any) -> Any:
+def run(module: ModuleType) -> object:
     model, optimizer = _sharded.build(module, torch.optim.SGD)
     for group in model.param_and_grad_buffer.parameter_groups:
         group.main_grad_buffer.gradient_scaling_factor = 0.5

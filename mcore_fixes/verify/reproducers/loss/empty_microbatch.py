@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any
 
 from .. import Absent, _models, _mtp
 
@@ -11,9 +10,10 @@ RANKS = 1
 RIGHT = 2
 
 
-def run() -> Any:
+def run() -> object:
     config = _models.start()
-    gradient = _models.masked_gradient(config, [([4], [1]), ([9], [0])])
+    microbatches = [_models.Microbatch([4], loss_mask=[1]), _models.Microbatch([9], loss_mask=[0])]
+    gradient = _models.masked_gradient(config, microbatches)
     with suppress(Absent):
         gradient += _mtp.gradient(config, [9, 9], [1, 0])
     return "NaN" if gradient.isnan() else _models.mean_over_ranks(gradient)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from megatron.core import parallel_state, tensor_parallel
@@ -18,7 +16,7 @@ RANKS = 2
 RIGHT = "off by 0"
 
 
-def run() -> Any:
+def run() -> object:
     parallel_state.initialize_model_parallel(2)
     torch.manual_seed(1)
     if torch.cuda.is_available():

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch.distributed as dist
 
 from megatron.core import parallel_state, tensor_parallel
@@ -14,7 +12,7 @@ RANKS = 2
 RIGHT = 0.472
 
 
-def run() -> Any:
+def run() -> object:
     parallel_state.initialize_model_parallel(2)
     logits = on_device([[[0, 1]], [[2, 5]]])[dist.get_rank()]
     loss = tensor_parallel.vocab_parallel_cross_entropy(logits, on_device([3]).long(), 0.1)

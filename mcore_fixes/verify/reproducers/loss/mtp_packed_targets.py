@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from megatron.core.packed_seq_params import PackedSeqParams
 
 from .. import _mtp
@@ -12,12 +10,13 @@ from .._common import on_device, plain
 RANKS = 1
 RIGHT = [2, 3, 0, 0, 5, 6, 7, 0]
 
-mtp = _mtp.module("packed_seq_params")
+mtp = _mtp.load_module("packed_seq_params")
 
 
-def run() -> Any:
+def run() -> object:
     packing = PackedSeqParams(
         cu_seqlens_q=on_device([0, 3, 7]).int(), cu_seqlens_q_padded=on_device([0, 4, 8]).int()
     )
     tokens = on_device([[1, 2, 3, 0, 4, 5, 6, 7]])
-    return plain(mtp.roll_tensor(tokens, packed_seq_params=packing)[0][0])
+    rolled, _ = mtp.roll_tensor(tokens, packed_seq_params=packing)
+    return plain(rolled.flatten())

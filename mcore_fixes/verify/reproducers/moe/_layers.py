@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Iterator
+from typing import Iterator
 
 import torch
 
@@ -13,13 +13,13 @@ from megatron.core.transformer import TransformerConfig
 
 from .. import Absent, _transformer_engine
 
-NOTE = _transformer_engine.unchecked("its experts were")
+NOTE = _transformer_engine.unchecked("experts")
 
 if not hasattr(TransformerConfig, "expert_tensor_parallel_size"):
-    raise Absent("this release has no expert_tensor_parallel_size")
+    raise Absent("This release has no expert_tensor_parallel_size.")
 
 
-def start(ep: int) -> Any:
+def start(ep: int) -> TransformerConfig:
     """TP=2 with sequence parallelism, and whole experts."""
     sizes = {"expert_tensor_parallel_size": 1, "expert_model_parallel_size": ep}
     parallel_state.initialize_model_parallel(2, **sizes)
@@ -38,13 +38,17 @@ def start(ep: int) -> Any:
     )
 
 
-def row_layers(config: Any, bias: bool) -> Iterator[Any]:
+def row_layers(
+    config: TransformerConfig, bias: bool
+) -> Iterator[tuple[torch.nn.Module, DistributedDataParallel]]:
     """Each has one input and one output, and comes with a model under DDP that holds it."""
     from megatron.core.distributed import DistributedDataParallelConfig
 
     options = {"config": config, "init_method": torch.nn.init.ones_, "bias": bias}
     options.update(is_expert=True, skip_bias_add=True)
-    layers = [tensor_parallel.RowParallelLinear(1, 1, input_is_parallel=True, **options)]
+    layers: list[torch.nn.Module] = [
+        tensor_parallel.RowParallelLinear(1, 1, input_is_parallel=True, **options)
+    ]
     if _transformer_engine.is_here():
         from megatron.core.extensions import transformer_engine as te
 

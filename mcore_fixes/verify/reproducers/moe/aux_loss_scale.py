@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch.distributed as dist
 
 from megatron.core import parallel_state
@@ -15,7 +13,7 @@ RANKS = 2
 RIGHT = 1
 
 
-def run() -> Any:
+def run() -> object:
     parallel_state.initialize_model_parallel(2)
     kind = "seq_aux_loss" if _router.HAS_KINDS else "aux_loss"
     router = _router.make(
@@ -25,6 +23,6 @@ def run() -> Any:
     padding = (
         {"padding_mask": on_device(0).repeat(2, 4).bool()} if _router.takes_padding(router) else {}
     )
-    part = _router.strength(router, tokens, **padding)
+    part = _router.relative_gradient(router, tokens, **padding)
     dist.all_reduce(part)
     return plain(part / 16)  # as finalize_model_grads sums over TP, and divides by the tokens

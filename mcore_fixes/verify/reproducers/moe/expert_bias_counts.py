@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from megatron.core import parallel_state
@@ -17,10 +15,10 @@ RANKS = 1
 RIGHT = [1028, 1027]
 
 if not _router.HAS_BIAS:
-    raise Absent("this release has no expert bias")
+    raise Absent("This release has no expert bias.")
 
 
-def run() -> Any:
+def run() -> object:
     parallel_state.initialize_model_parallel()
     options = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
     if _router.HAS_GLOBAL_LOSS:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch.distributed as dist
 
 from .._common import first_wrong, plain
@@ -14,7 +12,7 @@ RIGHT = 11
 NOTE = _layers.NOTE
 
 
-def run() -> Any:
+def run() -> object:
     seen = []
     for layer, model in _layers.row_layers(_layers.start(ep=1), bias=False):
         [weight] = layer.parameters()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch.distributed as dist
 
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -16,7 +14,7 @@ RIGHT = 5
 NOTE = _layers.NOTE
 
 
-def run() -> Any:
+def run() -> object:
     seen = []
     for layer, model in _layers.row_layers(_layers.start(ep=2), bias=True):
         parameters = [p for p in layer.parameters() if not p.allreduce]
@@ -24,5 +22,6 @@ def run() -> Any:
         for parameter in parameters:
             model.zero_grad_buffer()
             parameter.main_grad.fill_(3 + dist.get_rank())
-            seen.append(plain(optimizer.step()[1]))
+            _, grad_norm, _ = optimizer.step()
+            seen.append(plain(grad_norm))
     return first_wrong(seen, RIGHT)

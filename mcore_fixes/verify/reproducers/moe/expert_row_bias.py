@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch.distributed as dist
 
 from megatron.core.distributed import finalize_model_grads
@@ -16,7 +14,7 @@ RIGHT = 1
 NOTE = _layers.NOTE
 
 
-def run() -> Any:
+def run() -> object:
     seen = []
     for layer, model in _layers.row_layers(_layers.start(ep=2), bias=True):
         [bias] = [p for name, p in layer.named_parameters() if "bias" in name]

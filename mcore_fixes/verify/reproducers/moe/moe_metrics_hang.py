@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 
 from megatron.core import parallel_state
@@ -17,7 +17,7 @@ RIGHT = 1
 DEADLINE = 3.0
 
 
-def run() -> Any:
+def run() -> object:
     parallel_state.initialize_model_parallel(1, 2)
     takes = parameters_of(moe_utils.track_moe_metrics, "track_moe_metrics")
     # As Megatron-LM's training loop calls it.
@@ -26,7 +26,7 @@ def run() -> Any:
     if dist.get_rank() == 1:
         moe_utils.save_to_aux_losses_tracker("loss", on_device(layers), 2, layers)
     dist.barrier()  # in training, the optimizer's step lies between
-    logged: dict[str, Any] = {}
+    logged: dict[str, torch.Tensor] = {}
     told = {name: value for name, value in told.items() if name in takes}
     moe_utils.track_moe_metrics(1, 0, mock.Mock(), None, logged, **told)
     return plain(logged["loss"]) if dist.get_rank() == 1 else None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
@@ -14,15 +12,16 @@ from .._common import first_wrong
 
 RANKS = 2
 RIGHT = 5
-NOTE = _transformer_engine.unchecked("its attention was")
+NOTE = _transformer_engine.unchecked("attention layers")
 
 if not hasattr(TransformerConfig, "softmax_type"):
-    raise Absent("this release has no attention sinks")
+    raise Absent("This release has no attention sinks.")
 
 
-def run() -> Any:
-    config, kinds = _models.start(tp=2, softmax_type="learnable"), [DotProductAttention]
-    version = _transformer_engine.is_here() and projects.version("transformer-engine")
+def run() -> object:
+    config = _models.start(tp=2, softmax_type="learnable")
+    kinds: list[type] = [DotProductAttention]
+    version = projects.version("transformer-engine")
     if version and projects.minor(version) >= (2, 8):  # the first with sinks
         from megatron.core.extensions.transformer_engine import TEDotProductAttention
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .... import projects
 from .. import Absent, _models, _optimizers
 from .._common import plain
@@ -12,11 +10,11 @@ RANKS = 1
 RIGHT = 4
 
 if projects.minor(projects.version("megatron-core") or "1") < (0, 10):
-    raise Absent("this release's distributed optimizer refuses torch's Adam")
+    raise Absent("This release's distributed optimizer refuses torch's Adam.")
 
 
-def run() -> Any:
-    optimizer = _optimizers.build(_models.start(), [2, 2], sharded=True)[1]
+def run() -> object:
+    optimizer = _optimizers.build(_models.start(), [2, 2], sharded=True).optimizer
     for _ in range(3):
         _optimizers.step(optimizer)
     optimizer.load_state_dict(optimizer.state_dict())

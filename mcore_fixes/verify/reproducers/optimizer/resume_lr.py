@@ -1,10 +1,13 @@
-"""Saves an optimizer and its scheduler, and resumes at another rate with the override."""
+"""Saves an optimizer and its scheduler, and resumes with another max_lr and the override."""
 
 from __future__ import annotations
 
 import copy
 import importlib
 from typing import Any
+
+from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.transformer import TransformerConfig
 
 from .... import projects
 from .. import Absent, _models, _optimizers
@@ -15,22 +18,40 @@ RIGHT = 1
 SCHEDULER = "megatron.core.optimizer_param_scheduler"
 
 if not projects.has_module(SCHEDULER):
-    raise Absent("this release has no scheduler")
+    raise Absent("This release has no scheduler.")
 scheduler_type = importlib.import_module(SCHEDULER).OptimizerParamScheduler
 
 
-def run() -> Any:
+def build(config: TransformerConfig, lr: int) -> tuple[MegatronOptimizer, Any]:
+    optimizer = _optimizers.build(config, [2], sharded=False, lr=lr).optimizer
+    scheduler = scheduler_type(
+        optimizer,
+        init_lr=0,
+        max_lr=lr,
+        min_lr=0,
+        lr_warmup_steps=0,
+        lr_decay_steps=10,
+        lr_decay_style="constant",
+        start_wd=0.1,
+        end_wd=0.1,
+        wd_incr_steps=10,
+        wd_incr_style="constant",
+        use_checkpoint_opt_param_scheduler=False,
+        override_opt_param_scheduler=True,
+    )
+    return optimizer, scheduler
+
+
+def run() -> object:
     config = _models.start()
+    optimizer, scheduler = build(config, lr=6)
+    saved_optimizer = copy.deepcopy(optimizer.state_dict())
+    saved_scheduler = copy.deepcopy(scheduler.state_dict())
 
-    def build(lr: int) -> Any:
-        optimizer = _optimizers.build(config, [2], sharded=False, lr=lr)[1]
-        rates, decay = (0, lr, 0, 0, 10, "constant"), (0.1, 0.1, 10, "constant")
-        return optimizer, scheduler_type(optimizer, *rates, *decay, False, True)
-
-    saved, resumed = [copy.deepcopy(each.state_dict()) for each in build(6)], build(1)
+    optimizer, scheduler = build(config, lr=1)
     try:
-        for each, state in zip(resumed, saved):
-            each.load_state_dict(state)
+        optimizer.load_state_dict(saved_optimizer)
+        scheduler.load_state_dict(saved_scheduler)
     except ValueError:
         return "raises"
-    return plain(resumed[0].param_groups[0]["lr"])
+    return plain(optimizer.param_groups[0]["lr"])

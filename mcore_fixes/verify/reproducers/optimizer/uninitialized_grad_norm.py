@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from megatron.core import tensor_parallel
 
 from .. import _models
@@ -13,7 +11,7 @@ RANKS = 2
 RIGHT = 5
 
 
-def run() -> Any:
+def run() -> object:
     config = _models.start(tp=2, perform_initialization=False)
     options = {"config": config, "init_method": None}
     row = {"bias": False, "input_is_parallel": True, "skip_bias_add": False}

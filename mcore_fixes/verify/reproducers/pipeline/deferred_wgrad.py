@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from megatron.core import distributed, tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.pipeline_parallel import schedules
+from megatron.core.transformer import TransformerConfig
 
 from .. import Unchecked, _models
 from .._common import on_device, plain
@@ -18,32 +19,36 @@ RANKS = 2
 RIGHT = 4
 
 if "fused_weight_gradient_mlp_cuda" not in sys.modules:
-    raise Unchecked("deferring needs apex's fused weight gradient")
+    raise Unchecked("Deferring needs apex's fused weight gradient.")
 
 
-class Stage(torch.nn.Module):  # type: ignore[misc]
+class Stage(torch.nn.Module):
     """What the schedule asks of a model that defers."""
 
     model_type = ModelType.encoder_or_decoder
     share_embeddings_and_output_weights = pre_process = post_process = True
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
-        buffers: Any = {"embedding_activation_buffer": [], "grad_output_buffer": []}
+        buffers: dict[str, list[Tensor]] = {
+            "embedding_activation_buffer": [],
+            "grad_output_buffer": [],
+        }
         self.__dict__.update(buffers)
         self.output_layer = tensor_parallel.ColumnParallelLinear(
             1, 1, config=config, init_method=torch.nn.init.ones_, bias=False, **buffers
         )
 
-    def set_input_tensor(self, tensors: Any) -> None:
+    def set_input_tensor(self, tensors: object) -> None:
         pass
 
-    def forward(self) -> Any:
-        return self.output_layer(on_device([[[2 + 4 * torch.distributed.get_rank()]]]))[0]
+    def forward(self) -> Tensor:
+        output, _ = self.output_layer(on_device([[[2 + 4 * torch.distributed.get_rank()]]]))
+        return output
 
 
-def run() -> Any:
+def run() -> object:
     config = _models.start(hidden_size=1, num_attention_heads=1, gradient_accumulation_fusion=True)
     config.defer_embedding_wgrad_compute = True  # in a pipeline of one stage, to need two ranks
     stage = Stage(config).cuda()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
 
 import torch
 from nemo.collections.nlp.modules.common.megatron import transformer
@@ -15,10 +14,10 @@ RANKS = 2
 RIGHT = "torch.bfloat16"
 
 if "config" in inspect.signature(transformer.ParallelTransformer.__init__).parameters:
-    raise Absent("this release sends through a megatron-core that pipeline-dtype covers")
+    raise Absent("This release sends through a megatron-core that pipeline-dtype covers.")
 
 
-def run() -> Any:
+def run() -> object:
     transformer.parallel_state.initialize_model_parallel(1, 2)
     if torch.cuda.is_available():
         transformer.tensor_parallel.model_parallel_cuda_manual_seed(1)

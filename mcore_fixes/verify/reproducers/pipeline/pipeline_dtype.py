@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from torch import Tensor
 
 from .._common import on_device, plain
 from .._pipeline import run_schedule
@@ -13,8 +12,8 @@ RANKS = 2
 RIGHT = [1, 2, 3, 4]
 
 
-def run() -> Any:
-    def stage(received: Any) -> Any:
+def run() -> object:
+    def stage(received: Tensor | None) -> Tensor:
         return on_device([[[1, 2, 3, 4]]]) if received is None else received
 
     try:

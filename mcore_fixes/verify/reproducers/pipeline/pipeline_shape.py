@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch.distributed as dist
+from torch import Tensor
 
 from megatron.core import parallel_state
 
@@ -15,8 +14,8 @@ RANKS = 2
 RIGHT = "refuses to send"
 
 
-def run() -> Any:
-    def stage(received: Any) -> Any:
+def run() -> object:
+    def stage(received: Tensor | None) -> Tensor:
         return on_device(1).repeat(2, 1, 4) if received is None else received
 
     try:

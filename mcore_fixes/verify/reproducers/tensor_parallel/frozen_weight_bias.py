@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from megatron.core import ModelParallelConfig, parallel_state, tensor_parallel
@@ -14,7 +12,7 @@ RANKS = 1
 RIGHT = [3, 3]
 
 
-def run() -> Any:
+def run() -> object:
     parallel_state.initialize_model_parallel()
     config = ModelParallelConfig(use_cpu_initialization=True)
     layer = tensor_parallel.ColumnParallelLinear(

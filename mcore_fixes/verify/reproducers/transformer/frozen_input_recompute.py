@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.transformer_block import TransformerBlock
 
@@ -14,7 +12,7 @@ RANKS = 1
 RIGHT = "2 layers train"
 
 
-def run() -> Any:
+def run() -> object:
     config = _models.start(
         recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
 
 import torch.distributed as dist
 
@@ -24,18 +23,22 @@ MLA = "megatron.core.transformer.multi_latent_attention"
 if not projects.has_module(MLA) or not hasattr(
     importlib.import_module(MLA), "gather_from_tensor_model_parallel_region"
 ):
-    raise Absent("this release has no multi-latent attention at TP>1")
+    raise Absent("This release has no multi-latent attention at TP>1.")
 
 
-def run() -> Any:
+def run() -> object:
     te_on_cpu.name_missing_classes()
     sizes = ["q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"]
-    kind = transformer.MLATransformerConfig
-    config = _models.start(tp=2, kind=kind, rope_type="rope", **dict.fromkeys(sizes, 2))
+    config = _models.start(
+        tp=2,
+        config_type=transformer.MLATransformerConfig,
+        rope_type="rope",
+        **dict.fromkeys(sizes, 2),
+    )
     spec = get_gpt_layer_local_spec(multi_latent_attention=True).submodules.self_attention
     spec.submodules.core_attention = IdentityOp
     attention = build_module(spec, config=config, layer_number=1).cuda()
-    key = attention.get_query_key_value_tensors(on_device([[[1, 1, 1, 1]]]))[1]
+    _, key, *_ = attention.get_query_key_value_tensors(on_device([[[1, 1, 1, 1]]]))
     key[..., 2:].sum().backward()  # the first token is not rotated, and each rank has one head
     # The second rank holds the rows that make the rotary key.
     return plain(attention.linear_kv_down_proj.weight.grad.mean() / 2) if dist.get_rank() else None
