@@ -26,8 +26,8 @@ from . import results, selection
 from .environments import Setup, is_affected, setup_for
 from .selection import Batch
 
-# How a test shows a fault, as opposed to a test that could not run.
-FAULTS = ("RuntimeError: call of ", "crashes (SIGABRT)")
+# How a test shows a bug, as opposed to a test that could not run.
+SIGNS_OF_A_BUG = ("RuntimeError: call of ", "crashes (SIGABRT)")
 OUR_RELEASES = ("0.1.0", "0.2.0")
 OFF = {"MCORE_FIXES_DISABLE": "all"}
 
@@ -51,7 +51,7 @@ def _link_or_copy(source: str, copy: str) -> None:
 
 def as_released(tree: patching.Tree, version: str) -> list[Patch]:
     """The patches that an earlier release of ours had for the tree, and that have changed."""
-    superseded = [p for p in tree.patches if p.is_superseded and tree.releases[0] in p.releases]
+    superseded = [p for p in tree.patches if p.is_superseded and tree.release in p.releases]
     return [patch for patch in superseded if patch.path.parent.name == version]
 
 
@@ -61,7 +61,7 @@ def applying_problems(source: Path) -> Iterator[str]:
         if entry.state != patching.NOT_APPLIED:
             yield f"{entry.fix.id}: {entry.state}: {entry.detail}"
         elif not entry.fix.affected[entry.tree.project].include(entry.tree.version):
-            yield f"{entry.fix.id}: its patch also fits {entry.tree.version}, which has no fault"
+            yield f"{entry.fix.id}: its patch also fits {entry.tree.version}, which has no bug"
     tree = entries[0].tree
     good = [entry.patch for entry in entries if entry.patch and entry.state == patching.NOT_APPLIED]
     subsets = [good, *(as_released(tree, version) for version in OUR_RELEASES)]
@@ -96,8 +96,8 @@ def testing_problems(
     """Each begins with the id of its fix. A release without patches has only the plugin's part."""
     setup, fixes = batch.setup, batch.fixes
     for fix_id, outcome in run_tests(setup, fixes, **OFF).items():
-        if not any(failure.startswith(FAULTS) for failure in outcome.get("failures", [])):
-            yield f"{fix_id}: its test does not show the fault on the clean tree: {outcome}"
+        if not any(failure.startswith(SIGNS_OF_A_BUG) for failure in outcome.get("failures", [])):
+            yield f"{fix_id}: its test does not show the bug on the clean tree: {outcome}"
     ways = {"the plugin": with_plugin or run_tests(setup, fixes)}
     if "patch" in batch.subject.marks:
         with tempfile.TemporaryDirectory() as folder:

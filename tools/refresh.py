@@ -82,7 +82,7 @@ def lay_out(fix: Fix, release: Release, files: Files) -> Path:
 
 def old_state(fix: Fix, release: Release, clean: Files) -> Files | None:
     patch = bundle.patch_for(fix, bundle.series(release.project), minor_of(release))
-    return stack.applied(clean, patch) if patch and stack.fits(clean, patch) else None
+    return stack.apply(clean, patch) if patch and stack.fits(clean, patch) else None
 
 
 def message_of(fix: Fix, project: str) -> str:
@@ -147,7 +147,7 @@ def write(fix: Fix, project: str, changes: dict[Release, tuple[Files, Files]]) -
     for release, (clean, patched) in changes.items():
         for diff in shared:
             candidate = Patch(Path(), diff)
-            if stack.fits(clean, candidate) and stack.applied(clean, candidate) == patched:
+            if stack.fits(clean, candidate) and stack.apply(clean, candidate) == patched:
                 break
         else:
             diff = stack.diff(clean, patched)

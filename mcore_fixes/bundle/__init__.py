@@ -28,7 +28,7 @@ class Patch:
 
     def header(self, name: str) -> str | None:
         found = re.search(rf"^{name}: (.*)$", self.text, re.MULTILINE)
-        return found and found[1]
+        return found[1] if found else None
 
     @cached_property
     def fix_id(self) -> str:
@@ -42,6 +42,11 @@ class Patch:
     @cached_property
     def files(self) -> list[str]:
         return re.findall(r"^diff --git a/(\S+) ", self.text, re.MULTILINE)
+
+    @property
+    def number(self) -> str:
+        """Its place in the series, as in 0012."""
+        return self.path.name.partition("-")[0]
 
     @property
     def is_superseded(self) -> bool:

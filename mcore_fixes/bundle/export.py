@@ -7,21 +7,36 @@ import re
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import bundle, projects
 from ..fix import Fix
 from . import Patch, PatchError, patching, stack
 
 UPSTREAM_TESTS = bundle.DATA / "tests" / "upstream"
-# By project: our folder of tests, upstream's, and how upstream runs one.
-TESTS = {
-    "megatron-core": (
+
+
+class TestLayout(NamedTuple):
+    our_folder: str  # in UPSTREAM_TESTS
+    upstream_folder: str
+    command: str  # with which upstream runs one test
+
+
+class Variant(NamedTuple):
+    patch: Patch
+    release: str  # that it is for
+
+
+TEST_LAYOUTS = {
+    "megatron-core": TestLayout(
         "megatron_lm",
         "tests/unit_tests",
         "python -m torch.distributed.run --nproc-per-node 8 -m pytest",
     ),
-    "nemo-toolkit": ("nemo_toolkit", "tests/collections/nlp", "pytest"),
+    "nemo-toolkit": TestLayout("nemo_toolkit", "tests/collections/nlp", "pytest"),
 }
+# Header lines that mean nothing upstream.
+OUR_HEADERS = re.compile(r"\n(Fix-Id|Applies-To|Upstream-Status): .*|\nBug: none.*")
 
 
 def test_of(fix: Fix) -> Path:
@@ -29,25 +44,26 @@ def test_of(fix: Fix) -> Path:
     return next(UPSTREAM_TESTS.rglob(f"test_{fix.module_name}.py"))
 
 
-def for_release(fix: Fix, project: str, release: str | None) -> tuple[Patch, str]:
+def for_release(fix: Fix, project: str, release: str | None) -> Variant:
     known = bundle.releases_with_patch(fix, project)
     release = release or known[-1]
     patch = bundle.patch_for(fix, bundle.series(project), bundle.release_of(release))
     if patch is None:
         raise PatchError(f"{fix.id} has no patch for {release}. Choose one of {', '.join(known)}.")
-    return patch, release
+    return Variant(patch, release)
 
 
-def for_checkout(fix: Fix, project: str, checkout: Path) -> tuple[Patch, str]:
+def for_checkout(fix: Fix, project: str, checkout: Path) -> Variant:
     """The variant that fits, whatever release the checkout claims to be."""
     patching.require_git()
     tree = next((each for each in patching.trees(checkout) if each.project == project), None)
     if tree is None:
         raise PatchError(f"{fix.id} is for {project}, which is not in {checkout}.")
     variants = [patch for patch in bundle.series(project) if patch.fix_id == fix.id]
-    variants.sort(key=lambda p: (tree.releases[0] in p.releases, projects.minor(p.releases[0])))
+    variants.sort(key=lambda p: (tree.release in p.releases, projects.minor(p.releases[0])))
     files = {**patching.read(tree.root, variants), **tree.files}
-    clean, present = {**files, **tree.peeled[0]}, tree.peeled[1]
+    clean = {**files, **tree.peeled.clean}
+    present = tree.peeled.patches
     if any(patch.fix_id == fix.id for patch in present):
         raise PatchError(f"{checkout} already has the patch of {fix.id}.")
     for patch in reversed(variants):
@@ -55,7 +71,8 @@ def for_checkout(fix: Fix, project: str, checkout: Path) -> tuple[Patch, str]:
             # Made anew, as its context may hold the lines of other patches that are in there.
             series = [*(each for each in tree.patches if each.fix_id != fix.id), patch]
             diff = stack.diff(files, stack.build(clean, [*present, patch], series))
-            return Patch(patch.path, patch.text.partition("diff --git")[0] + diff), tree.version
+            header, _, _ = patch.text.partition("diff --git")
+            return Variant(Patch(patch.path, header + diff), tree.version)
     raise PatchError(
         f"No patch of {fix.id} fits {checkout}. Either upstream has fixed it there, which "
         f"`mcore-fixes verify {fix.id}` shows, or export one with --release and rebase it."
@@ -67,31 +84,24 @@ def export(fix: Fix, release: str | None, checkout: Path | None, output: Path) -
     # Megatron-FSDP's source is in Megatron-LM, so megatron-core's patch is its pull request too.
     project = next(iter(fix.affected))
     if not bundle.releases_with_patch(fix, project):
-        raise PatchError(f"{fix.id} has no patch: in {project} it is the plugin's alone.")
-    patch, release = (
-        for_checkout(fix, project, checkout) if checkout else for_release(fix, project, release)
-    )
+        raise PatchError(f"{fix.id} has no patch for {project}. Use the plugin for it.")
+    if checkout:
+        patch, release = for_checkout(fix, project, checkout)
+    else:
+        patch, release = for_release(fix, project, release)
 
-    ours, theirs, runner = TESTS[project]
-    test = test_of(fix)
-    test_path = f"{theirs}/{test.relative_to(UPSTREAM_TESTS / ours).as_posix()}"
-    lines = test.read_text(encoding="utf-8").splitlines()
-    if project == "megatron-core":  # its CI refuses a new file without this line
-        owner = "NVIDIA CORPORATION & AFFILIATES. All rights reserved."
-        lines = [f"# Copyright (c) {date.today().year} {owner}", "", *lines]
-    header, _, diff = patch.text.partition("\n---\n")
-    header = re.sub(r"\n(Fix-Id|Applies-To|Upstream-Status): .*|\nBug: none.*", "", header).rstrip()
-    with_test = (
-        f"{header}\n---\n{diff[diff.index('diff --git') :]}"
-        f"diff --git a/{test_path} b/{test_path}\nnew file mode 100644\n"
-        f"--- /dev/null\n+++ b/{test_path}\n@@ -0,0 +1,{len(lines)} @@\n"
-        + "".join(f"+{line}\n" for line in lines)
-    )
+    layout = TEST_LAYOUTS[project]
+    in_our_folder = test_of(fix).relative_to(UPSTREAM_TESTS / layout.our_folder)
+    test_path = f"{layout.upstream_folder}/{in_our_folder.as_posix()}"
+    header, _, rest = patch.text.partition("\n---\n")
+    header = OUR_HEADERS.sub("", header).rstrip()
+    diff = rest[rest.index("diff --git") :]
+    with_test = f"{header}\n---\n{diff}{_diff_that_adds_the_test(fix, project, test_path)}"
     message = email.message_from_string(header, policy=email.policy.default)  # unfolds the subject
     description = (
         f"# {message['Subject'].replace('[PATCH] ', '')}\n\n{message.get_payload()}\n\n"
         f"## Reproducer\n\n{fix.example}\n\n"
-        f"## Test\n\nAgainst {project} {release}:\n\n    {runner} {test_path}\n"
+        f"## Test\n\nAgainst {project} {release}:\n\n    {layout.command} {test_path}\n"
     )
 
     files = {output / f"{fix.id}.patch": with_test, output / f"{fix.id}.md": description}
@@ -102,3 +112,15 @@ def export(fix: Fix, release: str | None, checkout: Path | None, output: Path) -
     for path, text in files.items():
         path.write_text(text, encoding="utf-8")
     return list(files)
+
+
+def _diff_that_adds_the_test(fix: Fix, project: str, test_path: str) -> str:
+    lines = test_of(fix).read_text(encoding="utf-8").splitlines()
+    if project == "megatron-core":  # its CI refuses a new file without this line
+        owner = "NVIDIA CORPORATION & AFFILIATES. All rights reserved."
+        lines = [f"# Copyright (c) {date.today().year} {owner}", "", *lines]
+    return (
+        f"diff --git a/{test_path} b/{test_path}\nnew file mode 100644\n"
+        f"--- /dev/null\n+++ b/{test_path}\n@@ -0,0 +1,{len(lines)} @@\n"
+        + "".join(f"+{line}\n" for line in lines)
+    )

@@ -36,26 +36,32 @@ class Tree:
         return self.root.joinpath(*projects.PROJECTS[self.project].package.split("."))
 
     @property
-    def releases(self) -> list[str]:
+    def release(self) -> str:
+        return bundle.release_of(self.version)
+
+    @property
+    def previous_release(self) -> str:
         """A checkout of main has the next release's number long before it has that one's fixes."""
         major, minor = projects.minor(self.version)
-        return [f"{major}.{minor}", f"{major}.{max(minor - 1, 0)}"]
+        return f"{major}.{max(minor - 1, 0)}"
 
     @cached_property
     def patches(self) -> list[Patch]:
-        """Those that may be in it or may fit it, in the order of the series."""
+        """The patches that may be in it or may fit it, in the order of the series."""
         every = [*bundle.superseded(self.project), *bundle.series(self.project)]
-        own = [patch for patch in every if self.releases[0] in patch.releases]
+        own = [patch for patch in every if self.release in patch.releases]
         covered = {patch.fix_id for patch in own}
-        earlier = [p for p in every if self.releases[1] in p.releases and p.fix_id not in covered]
-        return sorted(own + earlier, key=lambda patch: patch.path.name[:4])
+        earlier = [
+            p for p in every if self.previous_release in p.releases and p.fix_id not in covered
+        ]
+        return sorted(own + earlier, key=lambda patch: patch.number)
 
     @cached_property
     def files(self) -> stack.Files:
         return read(self.root, self.patches)
 
     @cached_property
-    def peeled(self) -> tuple[stack.Files, list[Patch]]:
+    def peeled(self) -> stack.Peeled:
         return stack.peel(self.files, self.patches)
 
 
@@ -94,8 +100,8 @@ def trees(target: Path | None) -> list[Tree]:
 
 
 @contextmanager
-def opened(found: Sequence[Tree], to_change: bool) -> Iterator[None]:
-    """Keep other commands out of the trees, and first deal with one that was killed in them."""
+def lock(found: Sequence[Tree], to_change: bool) -> Iterator[None]:
+    """Keep other commands out of the trees. First undo what a killed one has left in them."""
     with replacing.locked(tree.folder for tree in found):
         for tree in found:
             if to_change:
@@ -126,15 +132,15 @@ def _entry(fix: Fix, tree: Tree) -> Entry:
     clean, present = tree.peeled
     is_affected = fix.affected[tree.project].include(tree.version)
     current = [patch for patch in tree.patches if not patch.is_superseded]
-    patch = bundle.patch_for(fix, current, tree.releases[0 if is_affected else 1])
+    patch = bundle.patch_for(fix, current, tree.release if is_affected else tree.previous_release)
     for found in (each for each in present if each.fix_id == fix.id):
         if found.is_superseded:
-            detail = f"as mcore-fixes {found.path.parent.name} had it; `patch apply` renews it"
+            detail = f"mcore-fixes {found.path.parent.name} applied it; `patch apply` renews it"
             return Entry(fix, tree, OUTDATED, patch, detail)
         return Entry(fix, tree, APPLIED, found)
     try:
         if patch:
-            stack.applied(stack.base_of(patch, clean, tree.patches), patch)
+            stack.apply(stack.base_of(patch, clean, tree.patches), patch)
             return Entry(fix, tree, NOT_APPLIED, patch)
     except PatchError as error:
         if is_affected:

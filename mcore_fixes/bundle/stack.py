@@ -15,11 +15,24 @@ import tempfile
 from contextlib import suppress
 from difflib import SequenceMatcher
 from pathlib import Path
-from typing import Dict, Iterator, Mapping, Sequence
+from typing import Dict, Iterator, Mapping, NamedTuple, Sequence
 
 from . import Patch, PatchError
 
 Files = Dict[str, bytes]  # by path, as patches name them
+
+
+class Peeled(NamedTuple):
+    clean: Files  # as the release has them
+    patches: list[Patch]  # that were in them
+
+
+class Edit(NamedTuple):
+    """Lines `start` to `end` of a file become `lines`."""
+
+    start: int
+    end: int
+    lines: list[bytes]
 
 
 def git(
@@ -43,7 +56,7 @@ def git(
         return done, {name: Path(scratch, name).read_bytes() for name in files}
 
 
-def applied(files: Files, patch: Patch, *options: str) -> Files:
+def apply(files: Files, patch: Patch, *options: str) -> Files:
     """`files` after `git apply`."""
     for name in patch.files:
         if name not in files:
@@ -53,23 +66,26 @@ def applied(files: Files, patch: Patch, *options: str) -> Files:
                 f"{name} has CRLF line endings, and the patches have LF. Check it out again "
                 "with core.autocrlf=false"
             )
-    why, changed = _apply(patch, options, tuple(files[name] for name in patch.files))
-    if why:
-        raise PatchError(f"{patch.path.name} does not fit ({why})")
+    done, changed = _run_git_apply(patch, options, tuple(files[name] for name in patch.files))
+    if done.returncode:
+        complaints = done.stderr.decode(errors="replace").replace("error: ", "").splitlines()
+        raise PatchError(f"{patch.path.name} does not fit ({'; '.join(complaints)})")
     return {**files, **changed}
 
 
 @functools.lru_cache(maxsize=None)
-def _apply(patch: Patch, options: tuple[str], contents: tuple[bytes]) -> tuple[str, Files]:
-    done, changed = git(["apply", *options, "-"], dict(zip(patch.files, contents)), patch.text)
-    why = done.stderr.decode(errors="replace").strip().replace("error: ", "").replace("\n", "; ")
-    return why or "git failed" if done.returncode else "", changed
+def _run_git_apply(
+    patch: Patch, options: tuple[str, ...], contents: tuple[bytes, ...]
+) -> tuple[subprocess.CompletedProcess[bytes], Files]:
+    return git(["apply", *options, "-"], dict(zip(patch.files, contents)), patch.text)
 
 
 def fits(files: Files, patch: Patch, *options: str) -> bool:
-    with suppress(PatchError):
-        return bool(applied(files, patch, *options))
-    return False
+    try:
+        apply(files, patch, *options)
+    except PatchError:
+        return False
+    return True
 
 
 def build(clean: Files, chosen: Sequence[Patch], series: Sequence[Patch]) -> Files:
@@ -77,11 +93,11 @@ def build(clean: Files, chosen: Sequence[Patch], series: Sequence[Patch]) -> Fil
     files = clean
     for patch in chosen:
         if fits(files, patch):
-            files = applied(files, patch)
+            files = apply(files, patch)
             continue
         base = base_of(patch, clean, series)
-        for name, theirs in applied(base, patch).items():
-            merged = merge(base[name], files[name], theirs)
+        for name, patched in apply(base, patch).items():
+            merged = merge(base[name], files[name], patched)
             if merged is None:
                 others = [p.fix_id for p in series if p != patch and name in p.files]
                 raise PatchError(
@@ -96,18 +112,18 @@ def base_of(patch: Patch, clean: Files, series: Sequence[Patch]) -> Files:
     """What `patch` was made against: the release, or that with the patches before it."""
     if not fits(clean, patch):
         stacked = clean
-        for earlier in itertools.takewhile(patch.__ne__, series):
+        for earlier in itertools.takewhile(lambda each: each != patch, series):
             if earlier.fix_id != patch.fix_id and fits(stacked, earlier):
-                stacked = applied(stacked, earlier)
+                stacked = apply(stacked, earlier)
         if fits(stacked, patch):
             return stacked
     return clean
 
 
-def peel(files: Files, series: Sequence[Patch]) -> tuple[Files, list[Patch]]:
-    """The release's own files, and those of `series` that were in them."""
+def peel(files: Files, series: Sequence[Patch]) -> Peeled:
+    """Take every patch of `series` out of the files."""
     clean, found = dict(files), []
-    for group in _sharing_files(series):
+    for group in _group_by_shared_files(series):
         names = {name for patch in group for name in patch.files}
         own = {name: content for name, content in files.items() if name in names}
         for candidate, peeled in _peelings(own, group):
@@ -116,10 +132,10 @@ def peel(files: Files, series: Sequence[Patch]) -> tuple[Files, list[Patch]]:
                     clean.update(candidate)
                     found += peeled
                     break
-    return clean, [patch for patch in series if patch in found]
+    return Peeled(clean, [patch for patch in series if patch in found])
 
 
-def _sharing_files(series: Sequence[Patch]) -> list[list[Patch]]:
+def _group_by_shared_files(series: Sequence[Patch]) -> list[list[Patch]]:
     groups: list[list[Patch]] = []
     for patch in series:
         linked = [g for g in groups if any(set(p.files) & set(patch.files) for p in g)]
@@ -128,44 +144,54 @@ def _sharing_files(series: Sequence[Patch]) -> list[list[Patch]]:
     return groups
 
 
-def _peelings(files: Files, patches: Sequence[Patch]) -> Iterator[tuple[Files, list[Patch]]]:
+def _peelings(files: Files, patches: Sequence[Patch]) -> Iterator[Peeled]:
     """Ways to take patches out, last first. Where one's context has changed, it is a guess."""
     if not patches:
-        yield files, []
+        yield Peeled(files, [])
         return
     *earlier, last = patches
     is_sure = fits(files, last, "--reverse")
     if is_sure or (not fits(files, last) and fits(files, last, "--reverse", "-C0")):
-        without = applied(files, last, "--reverse", *([] if is_sure else ["-C0"]))
+        options = ["--reverse"] if is_sure else ["--reverse", "-C0"]
+        without = apply(files, last, *options)
         others = [patch for patch in earlier if patch.fix_id != last.fix_id]
         for clean, peeled in _peelings(without, others):
-            yield clean, [*peeled, last]
+            yield Peeled(clean, [*peeled, last])
     if not is_sure:
         yield from _peelings(files, earlier)
 
 
-def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
+def merge(base: bytes, first: bytes, second: bytes) -> bytes | None:
     """A three-way merge that, unlike git's, takes changes to adjacent lines. None on overlap."""
-    if base in (ours, theirs):
-        return theirs if ours == base else ours
-    lines, changes = base.splitlines(keepends=True), []
-    for side, content in enumerate((ours, theirs)):
-        new = content.splitlines(keepends=True)
-        operations = SequenceMatcher(None, lines, new, autojunk=False).get_opcodes()
-        changes += [(i, j, side, new[a:b]) for kind, i, j, a, b in operations if kind != "equal"]
-    result, done = [], 0
-    for start, end, _, replacement in sorted(changes):
-        if start < done:
+    if first == base:
+        return second
+    if second == base:
+        return first
+    lines = base.splitlines(keepends=True)
+    edits = [*_find_edits(lines, first), *_find_edits(lines, second)]
+    merged: list[bytes] = []
+    done_up_to = 0
+    for edit in sorted(edits, key=lambda edit: (edit.start, edit.end)):
+        if edit.start < done_up_to:
             return None
-        result += [*lines[done:start], *replacement]
-        done = end
-    return b"".join([*result, *lines[done:]])
+        merged += [*lines[done_up_to : edit.start], *edit.lines]
+        done_up_to = edit.end
+    return b"".join([*merged, *lines[done_up_to:]])
+
+
+def _find_edits(old: list[bytes], content: bytes) -> Iterator[Edit]:
+    new = content.splitlines(keepends=True)
+    operations = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    for kind, start, end, new_start, new_end in operations:
+        if kind != "equal":
+            yield Edit(start, end, new[new_start:new_end])
 
 
 def diff(before: Files, after: Files) -> str:
-    changed = [name for name in sorted(after) if after[name] != before[name]]
-    both = {
-        f"{side}/{n}": files[n] for side, files in (("a", before), ("b", after)) for n in changed
-    }
+    both = {}
+    for name in sorted(after):
+        if after[name] != before[name]:
+            both[f"a/{name}"] = before[name]
+            both[f"b/{name}"] = after[name]
     done, _ = git(["diff", "--no-index", "--no-prefix", "--abbrev=9", "a", "b"], both)
     return done.stdout.decode()

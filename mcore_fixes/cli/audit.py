@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import json
-import sys
-import textwrap
 from argparse import Namespace
+from typing import NamedTuple
 
 from .. import projects, recipe
-from ..audit import CORE, DEPENDS, EXPOSED, NOT_EXPOSED, TE, Judgement, judge
+from ..audit import CORE, DEPENDS, EXPOSED, NOT_EXPOSED, TE, judge
 from ..engine import registry, settings
 from ..fix import Fix
 from ..recipe import flags
 from ..recipe.settings import FORMS, Unreadable
-from .output import say
+from .output import complain, say, say_beside
 
 UNREADABLE = 2  # the exit status, as for wrong arguments
+INDENT = 14
+
+
+class Judged(NamedTuple):
+    fix: Fix
+    verdict: str
+    because: str
 
 
 def run(arguments: Namespace) -> int:
@@ -31,43 +37,33 @@ def run(arguments: Namespace) -> int:
             raise Unreadable("megatron-core is not installed, so give the run's with --release X.Y")
     except (Unreadable, OSError) as error:
         why = f"{error.strerror}. {FORMS}" if isinstance(error, OSError) else error
-        print(f"mcore-fixes: cannot audit {arguments.path or 'that'}: {why}", file=sys.stderr)
+        complain(f"cannot audit {arguments.path or 'that'}: {why}")
         return UNREADABLE
 
-    order = [EXPOSED, DEPENDS, NOT_EXPOSED]
-    judged = [(fix, judge(fix, found, versions)) for fix in registry.fixes().values()]
-    judged.sort(key=lambda pair: order.index(pair[1].verdict))
+    judged = [Judged(fix, *judge(fix, found, versions)) for fix in registry.fixes().values()]
+    judged.sort(key=lambda each: [EXPOSED, DEPENDS, NOT_EXPOSED].index(each.verdict))
     if arguments.json:
-        results = [{"id": fix.id, **judgement._asdict()} for fix, judgement in judged]
+        results = [{"id": j.fix.id, "verdict": j.verdict, "because": j.because} for j in judged]
         say(json.dumps({"versions": versions, "results": results}, indent=2))
     else:
         say(", ".join(f"{name} {version}" for name, version in versions.items() if version))
         _print(judged)
-    return int(judged[0][1].verdict == EXPOSED)
+    return int(any(each.verdict == EXPOSED for each in judged))
 
 
-def _print(judged: list[tuple[Fix, Judgement]]) -> None:
-    for fix, (verdict, because) in judged:
+def _print(judged: list[Judged]) -> None:
+    for fix, verdict, because in judged:
         if verdict == EXPOSED:
             say(f"{EXPOSED}: {fix.id}")
-            _line("  because", because)
-            _line("  effect", fix.symptom)
-            _line(
-                "  upstream",
-                "not fixed in any release" if fix.upstream == "pending" else fix.upstream,
-            )
-            _line("  checkpoint", fix.checkpoints)
+            say_beside("  because", because, INDENT)
+            say_beside("  effect", fix.symptom, INDENT)
+            upstream = "not fixed in any release" if fix.upstream == "pending" else fix.upstream
+            say_beside("  upstream", upstream, INDENT)
+            say_beside("  checkpoint", fix.checkpoints, INDENT)
             if fix.opt_in:
-                _line("  opt-in", f"set {settings.ENABLE}={fix.id}")
-    depending = [fix.id for fix, (verdict, _) in judged if verdict == DEPENDS]
-    spared = sum(verdict == NOT_EXPOSED for _, (verdict, _) in judged)
-    _line(f"{DEPENDS}:", f"{', '.join(depending)} (--json says on what)" if depending else "none")
-    _line(f"{NOT_EXPOSED}:", f"{spared} fixes")
-
-
-def _line(label: str, text: str) -> None:
-    say(
-        textwrap.fill(
-            label.ljust(14) + text, 100, subsequent_indent=" " * 14, break_on_hyphens=False
-        )
-    )
+                say_beside("  opt-in", f"To turn it on, set {settings.ENABLE}={fix.id}.", INDENT)
+        elif verdict == DEPENDS:
+            say(f"{DEPENDS}: {fix.id}")
+            say_beside("  because", because, INDENT)
+    spared = sum(each.verdict == NOT_EXPOSED for each in judged)
+    say(f"{NOT_EXPOSED}: {spared} fixes")

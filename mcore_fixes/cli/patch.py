@@ -11,11 +11,11 @@ from ..engine import registry
 from .output import say
 
 
-def list_(arguments: Namespace) -> int:
+def run_list(arguments: Namespace) -> int:
     if arguments.target is None and not any(map(bundle.series, projects.installed())):
         return _list_bundle(arguments)
     trees = patching.trees(arguments.target)
-    with patching.opened(trees, to_change=False):
+    with patching.lock(trees, to_change=False):
         entries = _survey(arguments, trees)
     if arguments.json:
         say(json.dumps({"results": [_as_json(entry) for entry in entries]}, indent=2))
@@ -37,13 +37,15 @@ def _list_bundle(arguments: Namespace) -> int:
     return 0
 
 
-def change(arguments: Namespace) -> int:
+def run_change(arguments: Namespace) -> int:
     trees = patching.trees(arguments.target)
-    with patching.opened(trees, to_change=not arguments.dry_run):
+    with patching.lock(trees, to_change=not arguments.dry_run):
         entries = _survey(arguments, trees)
         taken = [entry for entry in entries if _is_taken(entry, arguments)]
         changed = patching.change(taken, arguments.reverse, arguments.dry_run)
-    done = "reverted" if arguments.reverse else "would apply" if arguments.dry_run else "applied"
+    done = "reverted" if arguments.reverse else "applied"
+    if arguments.dry_run:
+        done = "would apply"
     for entry in entries:
         if entry.state == patching.APPLIED and entry not in changed:
             _show(entry, "already applied")
@@ -57,11 +59,11 @@ def change(arguments: Namespace) -> int:
 def _is_taken(entry: patching.Entry, arguments: Namespace) -> bool:
     if entry.fix in arguments.skip:
         return False
-    is_in = entry.state in (patching.APPLIED, patching.OUTDATED)
-    return is_in or not entry.fix.opt_in or entry.fix in arguments.fixes
+    is_in_the_tree = entry.state in (patching.APPLIED, patching.OUTDATED)
+    return is_in_the_tree or not entry.fix.opt_in or entry.fix in arguments.fixes
 
 
-def export_(arguments: Namespace) -> int:
+def run_export(arguments: Namespace) -> int:
     for path in export.export(arguments.fix, arguments.release, arguments.target, arguments.output):
         say(path)
     return 0
@@ -77,7 +79,7 @@ def _survey(arguments: Namespace, trees: list[patching.Tree]) -> list[patching.E
             owners = " or ".join(fix.affected)
             if any(map(bundle.series, fix.affected)):
                 raise PatchError(f"{fix.id} is for {owners}, which is not there. Check --target.")
-            raise PatchError(f"{fix.id} has no patch: in {owners} it is the plugin's alone.")
+            raise PatchError(f"{fix.id} has no patch for {owners}. Use the plugin for it.")
     return entries
 
 
@@ -88,17 +90,14 @@ def _as_json(entry: patching.Entry) -> dict[str, object]:
         "version": entry.tree.version,
         "state": entry.state,
         "opt_in": entry.fix.opt_in,
-        "patch": entry.patch and entry.patch.path.name,
+        "patch": entry.patch.path.name if entry.patch else None,
         "detail": entry.detail,
     }
 
 
 def _show(entry: patching.Entry, state: str) -> None:
     detail = entry.detail or (entry.patch.path.name if entry.patch else "")
-    if (
-        entry.fix.opt_in
-        and entry.state == patching.NOT_APPLIED
-        and state in (entry.state, "skipped")
-    ):
+    stays_out = entry.state == patching.NOT_APPLIED and state in (patching.NOT_APPLIED, "skipped")
+    if entry.fix.opt_in and stays_out:
         detail += " (opt-in: name it to apply it)"
     say(f"{entry.fix.id:<30}{entry.tree.project} {entry.tree.version:<9}{state:<17}{detail}")

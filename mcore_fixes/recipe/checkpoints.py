@@ -6,10 +6,10 @@ import io
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Dict
 
 from . import yaml_files
-from .settings import FORMS, Settings, Unreadable, of_arguments
+from .settings import FORMS, Settings, Unreadable, from_arguments
 
 ZIP = b"PK\3\4"
 LARGEST_PICKLE = 256 * 2**20
@@ -17,44 +17,44 @@ YAML = ("run_config.yaml", "context/model.yaml", "model_config.yaml", "hparams.y
 SAVED = ("common.pt", "mp_rank_00*/model_optim_rng.pt")
 
 
-class Inert(dict):  # type: ignore[type-arg]
+class Inert(Dict[object, object]):
     """Stands for every class and function that a pickle names. It keeps an object's attributes."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
-        self.update(state if isinstance(state, dict) else {})
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            self.update(state)
 
-    def __call__(self, *args: Any) -> Inert:
+    def __call__(self, *args: object) -> Inert:
         return Inert()
 
-    def extend(self, items: Any) -> None:
+    def extend(self, items: object) -> None:
         pass
 
 
 class Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return type(
-            "Inert", (Inert,), {}
-        )  # its own, since a pickle can also set a class's attributes
+    def find_class(self, module: str, name: str) -> type:
+        # A new class each time, since a pickle can also set a class's attributes.
+        return type("Inert", (Inert,), {})
 
-    def persistent_load(self, identity: Any) -> None:
-        """A tensor's storage."""
+    def persistent_load(self, identity: object) -> None:
+        """In place of a tensor's storage."""
 
 
 def read_folder(folder: Path) -> Settings:
     for place in (_latest(folder), folder):
-        for file in (place / name for name in YAML):
-            if file.is_file():
-                with file.open("rb") as stream:
+        for name in YAML:
+            if (place / name).is_file():
+                with (place / name).open("rb") as stream:
                     return yaml_files.read(stream.read(yaml_files.LARGEST + 1))
-        for file in (
-            found for pattern in (*SAVED, ".metadata") for found in sorted(place.glob(pattern))
-        ):
-            return read_file(file)
+        for pattern in (*SAVED, ".metadata"):
+            found = sorted(place.glob(pattern))
+            if found:
+                return read_file(found[0])
     raise Unreadable(f"it holds none of {', '.join((*YAML, *SAVED))} and .metadata. {FORMS}")
 
 
@@ -79,7 +79,9 @@ def read_file(file: Path) -> Settings:
         raise Unreadable(f"{file.name} is damaged, or not a checkpoint ({why}). {FORMS}") from error
     if not isinstance(arguments, dict):
         raise Unreadable(f"{file.name} holds no arguments; try the job's log. {FORMS}")
-    return of_arguments({name: str(value) for name, value in arguments.items() if _is_plain(value)})
+    return from_arguments(
+        {name: str(value) for name, value in arguments.items() if _is_plain(value)}
+    )
 
 
 def _common_state(metadata: Path) -> io.BytesIO:
@@ -101,6 +103,6 @@ def _check_size(size: int) -> None:
         raise Unreadable(f"a checkpoint's pickle may have at most 256 MiB; try the log. {FORMS}")
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     items = value if isinstance(value, (list, tuple)) else [value]
     return all(item is None or isinstance(item, (str, int, float)) for item in items)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from typing import Any, Callable, Dict, NamedTuple
 
 Settings = Dict[str, Any]  # one that the input lacks, or that we do not understand, is not in it
@@ -12,47 +13,56 @@ FORMS = (
     "a checkpoint folder, or Megatron-LM's flags after `--`."
 )
 NOTHING = ("none", "null", "~", "", "[]")
+TRUE = ("true", "yes", "on", "1")
+FALSE = ("false", "no", "off", "0", *NOTHING)
 
 
 class Unreadable(Exception):
     """Says why, and what to do."""
 
 
-def truth(text: str) -> bool:
-    if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0", *NOTHING):
-        raise ValueError(text)
-    return text.lower() in ("true", "yes", "on", "1")
+def parse_bool(text: str) -> bool:
+    if text.lower() in TRUE:
+        return True
+    if text.lower() in FALSE:
+        return False
+    raise ValueError(text)
 
 
-def size(text: str) -> int:
+def parse_size(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
 
 
-def count(text: str) -> int | None:
+def parse_count(text: str) -> int | None:
     return None if text.lower() in NOTHING else int(text)
 
 
-def coefficient(text: str) -> float | None:
+def parse_coefficient(text: str) -> float | None:
     """The greatest, if there are several."""
     return None if text.lower() in NOTHING else max(map(float, _items(text)))
 
 
-def anything(text: str) -> str | None:
+def parse_text(text: str) -> str | None:
     if "${" in text or text == "???":  # left for OmegaConf to fill in
         raise ValueError(text)
     return None if text.lower() in NOTHING else text
 
 
-def words(known: str) -> Callable[[str], str | None]:
-    def choice(text: str) -> str | None:
-        found = [] if text.lower() in NOTHING else _items(text)
-        if not set(found) <= set(known.split()):
-            raise ValueError(text)
-        return " ".join(found) or None
+@dataclass(frozen=True)
+class Choices:
+    """Parses one or more of the known words."""
 
-    return choice
+    known: str
+
+    def __call__(self, text: str) -> str | None:
+        if text.lower() in NOTHING:
+            return None
+        found = _items(text)
+        if not set(found) <= set(self.known.split()):
+            raise ValueError(text)
+        return " ".join(found) if found else None
 
 
 def _items(text: str) -> list[str]:
@@ -60,8 +70,8 @@ def _items(text: str) -> list[str]:
 
 
 class Setting(NamedTuple):
-    parse: Callable[[str], Any]
-    default: Any = None
+    parse: Callable[[str], object]
+    default: object = None
     negated_by: str = ""  # its flag, if it is on by default
 
 
@@ -69,45 +79,45 @@ _OFF = """
 allow_ambiguous_pad_tokens bf16 calculate_per_token_loss cross_entropy_loss_fusion
 defer_embedding_wgrad_compute dist_ckpt_optim_fully_reshardable eod_mask_loss fake_process_group
 finetune fp16 moe_grouped_gemm moe_router_enable_expert_bias multi_latent_attention no_load_optim
-overlap_grad_reduce override_opt_param_scheduler qk_layernorm reset_attention_mask
+overlap_grad_reduce override_opt_param_scheduler reset_attention_mask
 reset_position_ids sequence_parallel use_checkpoint_opt_param_scheduler use_distributed_optimizer
 use_megatron_fsdp variable_seq_lengths
 """
 _BALANCING = "aux_loss seq_aux_loss global_aux_loss sinkhorn quantile_balancing none"
 KNOWN = {
-    **dict.fromkeys(_OFF.split(), Setting(truth, False)),
-    "add_bias_linear": Setting(truth, True, "--disable-bias-linear"),
-    "bias_dropout_fusion": Setting(truth, True, "--no-bias-dropout-fusion"),
-    "overlap_p2p_comm": Setting(truth, True, "--no-overlap-p2p-communication"),
-    "perform_initialization": Setting(truth, True, "--no-initialization"),
-    "batch_p2p_comm": Setting(truth),
-    "tensor_model_parallel_size": Setting(size, 1),
-    "pipeline_model_parallel_size": Setting(size, 1),
-    "context_parallel_size": Setting(size, 1),
-    "expert_model_parallel_size": Setting(size, 1),
-    "data_parallel_size": Setting(size),
-    "micro_batch_size": Setting(size),
-    "expert_tensor_parallel_size": Setting(count),
-    "virtual_pipeline_model_parallel_size": Setting(count),
-    "num_experts": Setting(count),
-    "mtp_num_layers": Setting(count),
-    "moe_aux_loss_coeff": Setting(coefficient),
-    "moe_z_loss_coeff": Setting(coefficient),
-    "decoupled_lr": Setting(coefficient),
-    "load": Setting(anything),
-    "save": Setting(anything),
-    "high_priority_stream_groups": Setting(anything),
-    "nccl_communicator_config_path": Setting(anything),
-    "ckpt_format": Setting(words("torch torch_dist zarr torch_dcp fsdp_dtensor"), "torch_dist"),
-    "cross_entropy_fusion_impl": Setting(words("native te liger linear"), "native"),
+    **dict.fromkeys(_OFF.split(), Setting(parse_bool, False)),
+    "add_bias_linear": Setting(parse_bool, True, "--disable-bias-linear"),
+    "bias_dropout_fusion": Setting(parse_bool, True, "--no-bias-dropout-fusion"),
+    "overlap_p2p_comm": Setting(parse_bool, True, "--no-overlap-p2p-communication"),
+    "perform_initialization": Setting(parse_bool, True, "--no-initialization"),
+    "batch_p2p_comm": Setting(parse_bool),
+    "tensor_model_parallel_size": Setting(parse_size, 1),
+    "pipeline_model_parallel_size": Setting(parse_size, 1),
+    "context_parallel_size": Setting(parse_size, 1),
+    "expert_model_parallel_size": Setting(parse_size, 1),
+    "data_parallel_size": Setting(parse_size),
+    "micro_batch_size": Setting(parse_size),
+    "expert_tensor_parallel_size": Setting(parse_count),
+    "virtual_pipeline_model_parallel_size": Setting(parse_count),
+    "num_experts": Setting(parse_count),
+    "mtp_num_layers": Setting(parse_count),
+    "moe_aux_loss_coeff": Setting(parse_coefficient),
+    "moe_z_loss_coeff": Setting(parse_coefficient),
+    "decoupled_lr": Setting(parse_coefficient),
+    "load": Setting(parse_text),
+    "save": Setting(parse_text),
+    "high_priority_stream_groups": Setting(parse_text),
+    "nccl_communicator_config_path": Setting(parse_text),
+    "ckpt_format": Setting(Choices("torch torch_dist zarr torch_dcp fsdp_dtensor"), "torch_dist"),
+    "cross_entropy_fusion_impl": Setting(Choices("native te liger linear"), "native"),
     "data_parallel_sharding_strategy": Setting(
-        words("no_shard optim optim_grads optim_grads_params")
+        Choices("no_shard optim optim_grads optim_grads_params")
     ),
-    "moe_router_load_balancing_type": Setting(words(_BALANCING), "aux_loss"),
-    "recompute_granularity": Setting(words("full selective")),
-    "softmax_type": Setting(words("vanilla off-by-one learnable"), "vanilla"),
+    "moe_router_load_balancing_type": Setting(Choices(_BALANCING), "aux_loss"),
+    "recompute_granularity": Setting(Choices("full selective")),
+    "softmax_type": Setting(Choices("vanilla off-by-one learnable"), "vanilla"),
     "transformer_impl": Setting(
-        words("local transformer_engine inference_optimized"), "transformer_engine"
+        Choices("local transformer_engine inference_optimized"), "transformer_engine"
     ),
 }
 # No flag gives these, or it has no default that all releases share.
@@ -120,7 +130,8 @@ WITHOUT_DEFAULT = (
 DEFAULTS = {name: each.default for name, each in KNOWN.items() if name not in WITHOUT_DEFAULT}
 
 
-def understood(texts: dict[str, str]) -> Settings:
+def parse_known(texts: dict[str, str]) -> Settings:
+    """Leaves out the settings that no trigger asks about, and values that do not parse."""
     found = {}
     for name in sorted(texts.keys() & KNOWN.keys()):
         try:
@@ -130,13 +141,14 @@ def understood(texts: dict[str, str]) -> Settings:
     return found
 
 
-def completed(given: Settings) -> Settings:
-    """With what Megatron works out from the others."""
+def add_derived(given: Settings) -> Settings:
+    """Add the settings that Megatron works out from the others."""
     found = dict(given)
     tp = found.get("tensor_model_parallel_size")
     if "expert_tensor_parallel_size" in found and not found["expert_tensor_parallel_size"]:
         del found["expert_tensor_parallel_size"]
-        found.update({"expert_tensor_parallel_size": tp} if tp else {})
+        if tp:
+            found["expert_tensor_parallel_size"] = tp
     if tp == 1:
         found["sequence_parallel"] = False
     if found.get("virtual_pipeline_model_parallel_size") == 1:
@@ -146,9 +158,9 @@ def completed(given: Settings) -> Settings:
     return found
 
 
-def of_arguments(texts: dict[str, str]) -> Settings:
-    """Of Megatron-LM's own arguments, as a log or a checkpoint has them."""
-    found = understood(texts)
+def from_arguments(texts: dict[str, str]) -> Settings:
+    """The settings among Megatron-LM's own arguments, as a log or a checkpoint has them."""
+    found = parse_known(texts)
     if not found:
         raise Unreadable(f"its arguments hold none of Megatron-LM's settings. {FORMS}")
-    return completed(found)
+    return add_derived(found)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections import deque
 
 import yaml
 
-from .settings import FORMS, KNOWN, NOTHING, Settings, Unreadable, completed, understood
+from .settings import FORMS, KNOWN, NOTHING, Settings, Unreadable, add_derived, parse_known
 
-LARGEST, DEEPEST = 2**20, 64
+LARGEST = 2**20  # bytes
+DEEPEST = 64  # levels
+NOT_KNOWN = "${}"  # no setting parses this, as it looks like what OmegaConf has yet to fill in
 # What these sections set, the trainer copies over the model's own.
 OVERRIDING = ["comm_overlap", "mixed_precision", "trainer.strategy", "trainer.plugins", "trainer"]
 SECTIONS = """
@@ -27,36 +29,45 @@ PLAIN = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool",
 def read(content: bytes) -> Settings:
     root = _tree(content)
     found: Settings = {}
-    torn = set()
+    undecided = set()  # those that do not parse, or on which two sections disagree
     for path in SECTIONS.split():
         texts = _texts(root, path)
-        values = understood(texts)
-        # Sections that disagree on a setting leave it open.
-        torn |= {n for n in texts if n not in values or found.setdefault(n, values[n]) != values[n]}
-    found = {name: value for name, value in found.items() if name not in torn}
+        values = parse_known(texts)
+        for name in texts:
+            if name not in values or found.get(name, values[name]) != values[name]:
+                undecided.add(name)
+        found.update(values)
+    for name in undecided:
+        found.pop(name, None)
     for path in OVERRIDING:
         texts = {n: text for n, text in _texts(root, path).items() if text.lower() not in NOTHING}
-        found = {**{n: v for n, v in found.items() if n not in texts}, **understood(texts)}
-    if not any(name.endswith("parallel_size") for name in (*found, *torn)):
+        for name in texts:
+            found.pop(name, None)
+        found.update(parse_known(texts))
+    if not any(name.endswith("parallel_size") for name in (*found, *undecided)):
         raise Unreadable(f"it has no block of arguments, and no parallel sizes as YAML. {FORMS}")
-    return completed(found)
+    return add_derived(found)
 
 
-def _tree(content: bytes) -> Any:
+def _tree(content: bytes) -> yaml.Node | None:
     if len(content) > LARGEST:
         raise Unreadable(
             "it has no block of arguments in its first 64 MiB, and YAML may have at most 1 MiB. "
             + FORMS
         )
-    text, depth = content.decode("utf-8-sig", errors="replace"), 0
+    text = content.decode("utf-8-sig", errors="replace")
+    depth = 0
     loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
     try:
         for event in yaml.parse(text, loader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if depth > DEEPEST:
                 raise Unreadable(f"YAML may be nested at most {DEEPEST} deep. {FORMS}")
-        return yaml.compose(text, loader)
+        root: yaml.Node | None = yaml.compose(text, loader)
+        return root
     except yaml.YAMLError as error:
         why = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise Unreadable(
@@ -64,27 +75,30 @@ def _tree(content: bytes) -> Any:
         ) from error
 
 
-def _entries(node: Any) -> dict[str, Any]:
-    """Of a mapping, and of those that it merges in with `<<`."""
-    found: dict[str, Any] = {}
-    mappings, seen = [node], set()
-    for each in mappings:  # grows
-        if isinstance(each, yaml.MappingNode) and id(each) not in seen:
-            seen.add(id(each))
-            own = {key.value: value for key, value in each.value if isinstance(key.value, str)}
-            merged = own.pop("<<", None)
-            mappings += merged.value if isinstance(merged, yaml.SequenceNode) else [merged]
-            found = {**own, **found}
+def _entries(node: yaml.Node | None) -> dict[str, yaml.Node]:
+    """The entries of a mapping, and of those that it merges in with `<<`. The nearest wins."""
+    found: dict[str, yaml.Node] = {}
+    queue = deque([node])
+    seen = set()
+    while queue:
+        mapping = queue.popleft()
+        if not isinstance(mapping, yaml.MappingNode) or id(mapping) in seen:
+            continue
+        seen.add(id(mapping))
+        own = {key.value: value for key, value in mapping.value if isinstance(key.value, str)}
+        merged = own.pop("<<", None)
+        queue.extend(merged.value if isinstance(merged, yaml.SequenceNode) else [merged])
+        found = {**own, **found}
     return found
 
 
-def _texts(root: Any, path: str) -> dict[str, str]:
+def _texts(root: yaml.Node | None, path: str) -> dict[str, str]:
     """The section's settings, under Megatron-LM's names."""
     node = root
     for name in filter(None, path.split(".")):
         node = _entries(node).get(name)
     texts = {OTHER_NAMES.get(name, name): _text(value) for name, value in _entries(node).items()}
-    precision = _text(node) if path == "mixed_precision" else texts.get("precision", "${}")
+    precision = _text(node) if path == "mixed_precision" else texts.get("precision", NOT_KNOWN)
     if "${" not in precision and precision.lower() not in NOTHING:
         is_bf16 = "bf16" in precision
         texts.update(bf16=str(is_bf16), fp16=str("16" in precision and not is_bf16))
@@ -95,8 +109,11 @@ def _texts(root: Any, path: str) -> dict[str, str]:
     return {name: text for name, text in texts.items() if name in KNOWN}
 
 
-def _text(node: Any) -> str:
-    """A scalar, or a list of them. All else reads as what OmegaConf has yet to fill in."""
+def _text(node: yaml.Node | None) -> str:
+    """The text of a scalar, or of a list of scalars."""
+    if node is None or node.tag not in PLAIN:
+        return NOT_KNOWN
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-    is_plain = all(isinstance(item, yaml.ScalarNode) and item.tag in PLAIN for item in items)
-    return " ".join(item.value for item in items) if is_plain and node.tag in PLAIN else "${}"
+    if not all(isinstance(item, yaml.ScalarNode) and item.tag in PLAIN for item in items):
+        return NOT_KNOWN
+    return " ".join(item.value for item in items)

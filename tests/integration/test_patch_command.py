@@ -295,7 +295,7 @@ def test_hard_link_into_a_cache_is_left_alone(tree, patch, tmp_path):
 
 
 def test_fixes_that_cannot_be_patched_here(patch, tmp_path, capsys):
-    assert "plugin's alone" in patch("apply", "gather-noncontiguous", code=1)
+    assert "has no patch for torch" in patch("apply", "gather-noncontiguous", code=1)
     assert "nemo-toolkit, which is not there" in patch("apply", "nemo-stage-dtype", code=1)
     assert main(["patch", "apply", "--target", str(tmp_path / "nowhere")]) == 1
     assert "site-packages folder" in capsys.readouterr().err
