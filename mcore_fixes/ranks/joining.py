@@ -19,13 +19,20 @@ def join_process_group(
     The frameworks come first, because a slow import after the ranks have met would look like a
     hang.
     """
+    prepare_process(seat)
+    if load_frameworks:
+        load_frameworks()
+    if backend is not None:
+        init_process_group(backend, seat)
+
+
+def prepare_process(seat: Seat) -> None:
     os.environ.update(seat.environment)
     if torch.cuda.is_available():
         torch.cuda.set_device(seat.device)
-    if load_frameworks:
-        load_frameworks()
-    if backend is None:
-        return
+
+
+def init_process_group(backend: str, seat: Seat) -> None:
     store: dist.Store
     if seat.address is None:
         store = dist.FileStore(seat.meeting, seat.size)

@@ -6,11 +6,14 @@ import ctypes
 import gc
 import multiprocessing
 import os
+import resource
 import signal
 import time
 import traceback
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from typing import Any, Callable, NamedTuple, Sequence
+from multiprocessing.process import BaseProcess
+from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 
 from ..engine.log import describe
 
@@ -18,107 +21,123 @@ VALUE = "value"
 ERROR = "error"  # an exception, or a failure before the ranks had met
 CRASH = "crash"
 HANG = "hang"
-ABSENT = "absent"
-UNCHECKED = "unchecked"
 
+HAS_MET = "has met"  # a rank's first message
 TIME_TO_MEET = 600.0  # seconds; a spawned rank first imports the frameworks, which can be slow
-PR_SET_PDEATHSIG = 1
 GRACE = 2.0  # seconds that the other ranks get to report once one has failed
+PR_SET_PDEATHSIG = 1
+
+AnySeat = TypeVar("AnySeat")
 
 
 class Result(NamedTuple):
     kind: str
-    content: Any
+    content: Any  # what the work returned, or else what went wrong
+
+
+@dataclass
+class Rank:
+    process: BaseProcess
+    messages: Connection
+    has_met: bool = False
+    result: Result | None = None
+
+    def has_failed(self) -> bool:
+        return self.result is not None and self.result.kind != VALUE
+
+    def receive(self) -> None:
+        try:
+            message = self.messages.recv()
+        except EOFError:
+            self.process.join()
+            code = self.process.exitcode or 0
+            how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+            message = Result(CRASH if self.has_met else ERROR, f"crashes ({how})")
+        if isinstance(message, Result):
+            self.result = message
+        else:
+            self.has_met = True
 
 
 def launch(
-    meet: Callable[[Any], None],
-    work: Callable[[], Any],
-    ranks: Sequence[Any],
+    meet: Callable[[AnySeat], None],
+    work: Callable[[], object],
+    seats: Sequence[AnySeat],
     deadline: float,
     start_method: str = "fork",
     time_to_meet: float = TIME_TO_MEET,
 ) -> list[Result]:
-    """Call `meet(rank)` and then `work()` in a new process for each of `ranks`.
+    """Call `meet(seat)` and then `work()` in a new process for each of `seats`.
 
-    The deadline is for the work, and runs from when all have met.
+    The deadline is for the work, and runs from when all have met. A rank that is still waiting
+    for one that has failed gives the value None.
     """
     context: Any = multiprocessing.get_context(start_method)
-    processes: dict[Any, Any] = {}
-    results: dict[Any, Result] = {}
-    met = set()
+    ranks = []
     gc.freeze()  # or each forked rank's first collection copies all of the frameworks' memory
     try:
-        for rank in ranks:
+        for seat in seats:
             reader, writer = context.Pipe(duplex=False)
-            process = context.Process(target=_rank, args=(meet, work, rank, writer))
+            process = context.Process(target=_run_rank, args=(meet, work, seat, writer))
             process.start()
-            processes[reader] = process
+            ranks.append(Rank(process, reader))
             writer.close()
-        end = time.monotonic() + time_to_meet
-        while len(results) < len(processes):
-            open_ = [reader for reader in processes if reader not in results]
-            ready: list[Any] = wait(open_, end - time.monotonic())
-            if not ready:
-                break
-            for reader in ready:
-                result = _receive(reader, processes[reader], has_met=reader in met)
-                if result is None:
-                    met.add(reader)
-                    if len(met) == len(processes):
-                        failed = any(each.kind != VALUE for each in results.values())
-                        end = end if failed else time.monotonic() + deadline
-                    continue
-                results[reader] = result
-                if result.kind != VALUE:
-                    end = min(end, time.monotonic() + GRACE)
+        _collect_results(ranks, deadline, time_to_meet)
     finally:
         gc.unfreeze()
-        for process in processes.values():
-            process.kill()
-            process.join()
+        for rank in ranks:
+            rank.process.kill()
+        for rank in ranks:
+            rank.process.join()
 
-    if any(result.kind != VALUE for result in results.values()):
-        return [results.get(reader, Result(VALUE, None)) for reader in processes]
-    hung = Result(HANG, f"hangs (stopped after {deadline:g} s)")
-    unmet = Result(ERROR, f"the ranks did not meet within {time_to_meet:g} s")
-    return [
-        results.get(reader, hung if len(met) == len(processes) else unmet) for reader in processes
-    ]
-
-
-def _receive(reader: Connection, process: Any, has_met: bool) -> Result | None:
-    try:
-        result: Result | None = reader.recv()
-        return result
-    except EOFError:
-        process.join()
-        code = process.exitcode
-        how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-        return Result(CRASH if has_met else ERROR, f"crashes ({how})")
+    if any(rank.has_failed() for rank in ranks):
+        silent = Result(VALUE, None)
+    elif all(rank.has_met for rank in ranks):
+        silent = Result(HANG, f"hangs (stopped after {deadline:g} s)")
+    else:
+        silent = Result(ERROR, f"the ranks did not meet within {time_to_meet:g} s")
+    return [silent if rank.result is None else rank.result for rank in ranks]
 
 
-def _rank(meet: Callable[[Any], None], work: Callable[[], Any], rank: Any, out: Connection) -> None:
-    import resource
+def _collect_results(ranks: list[Rank], deadline: float, time_to_meet: float) -> None:
+    end = time.monotonic() + time_to_meet
+    is_working = False
+    while any(rank.result is None for rank in ranks):
+        expected = [rank.messages for rank in ranks if rank.result is None]
+        ready = wait(expected, end - time.monotonic())
+        if not ready:
+            return
+        for rank in ranks:
+            if rank.messages in ready:
+                rank.receive()
+        if any(rank.has_failed() for rank in ranks):
+            end = min(end, time.monotonic() + GRACE)
+        elif not is_working and all(rank.has_met for rank in ranks):
+            is_working = True
+            end = time.monotonic() + deadline
 
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # some faults abort, and leave no core
+
+def _run_rank(
+    meet: Callable[[AnySeat], None], work: Callable[[], object], seat: AnySeat, out: Connection
+) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # some bugs abort, and should leave no core
     parent = os.getppid()
     # What a rank forks, such as a checkpoint's writers, ends with it even if it is killed.
     prctl = ctypes.CDLL(None).prctl
     os.register_at_fork(after_in_child=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL))
     try:
-        meet(rank)
-        out.send(None)
+        meet(seat)
+        out.send(HAS_MET)
         try:
             value = work()
         finally:
-            for child in multiprocessing.active_children():  # as a checkpoint's manager
+            for child in multiprocessing.active_children():  # such as a checkpoint's manager
                 child.kill()
         out.send(Result(VALUE, value))
     except Exception as error:
         traceback.print_exc()
         out.send(Result(ERROR, describe(error)))
-    # A peer may still be reading what this rank sent, so stay until the launcher ends us all.
+    # A peer may still be reading what this rank sent, so stay until the launcher ends all ranks.
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)

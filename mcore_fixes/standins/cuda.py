@@ -7,25 +7,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable
+from types import ModuleType
+from typing import Any, Iterable
 
 import torch
 import wrapt
+from torch import Tensor
 
+from ..fix import Function
 from . import transformer_engine as te_on_cpu
 
 FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
 
 
 class Event:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         self.record = self.wait = self.synchronize = _nothing
 
 
 class Stream:
     """On the CPU all work is already in order."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         self.synchronize = self.wait_stream = self.wait_event = _nothing
         self.record_event = Event
 
@@ -40,7 +43,7 @@ class Device(str):
 class _CpuTorch:
     """For a module that calls torch.device("cuda", index). The type itself cannot be replaced."""
 
-    def device(self, *args: Any) -> Any:
+    def device(self, *args: object) -> torch.device:
         return torch.device("cpu")
 
     def __getattr__(self, name: str) -> Any:
@@ -90,11 +93,13 @@ def install() -> None:
     torch.Tensor.type = _named_as_on_cuda(torch.Tensor.type)
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
-def _on_cpu(function: Callable[..., Any], keyword: str) -> Callable[..., Any]:
+def _on_cpu(function: Function, keyword: str) -> Function:
+    """Turns "cuda" into "cpu", in that keyword or in any positional argument."""
+
     @functools.wraps(function)
     def on_cpu(*args: Any, **kwargs: Any) -> Any:
         if str(kwargs.get(keyword)).startswith("cuda"):
@@ -105,10 +110,10 @@ def _on_cpu(function: Callable[..., Any], keyword: str) -> Callable[..., Any]:
     return on_cpu
 
 
-def _named_as_on_cuda(type_: Callable[..., Any]) -> Callable[..., Any]:
+def _named_as_on_cuda(type_: Function) -> Function:
     """The optimizers tell dtypes apart by names such as "torch.cuda.FloatTensor"."""
 
-    def like_cuda(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def like_cuda(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         on_cpu = (each.replace("cuda.", "") if isinstance(each, str) else each for each in args)
         result = type_(tensor, *on_cpu, **kwargs)
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
@@ -127,13 +132,13 @@ def _teach_premul_sum() -> None:
     dist = torch.distributed
     all_reduce, reduce_scatter = dist.all_reduce, dist.reduce_scatter_tensor
 
-    def reduce(tensor: Any, op: Any = dist.ReduceOp.SUM, *args: Any, **kwargs: Any) -> Any:
+    def reduce(tensor: Tensor, op: object = dist.ReduceOp.SUM, *args: Any, **kwargs: Any) -> Any:
         if isinstance(op, float):
             tensor, op = tensor.mul_(op), dist.ReduceOp.SUM
         return all_reduce(tensor, op, *args, **kwargs)
 
     def scatter(
-        output: Any, input: Any, op: Any = dist.ReduceOp.SUM, *args: Any, **kwargs: Any
+        output: Tensor, input: Tensor, op: object = dist.ReduceOp.SUM, *args: Any, **kwargs: Any
     ) -> Any:
         if isinstance(op, float):
             input, op = input * op, dist.ReduceOp.SUM
@@ -142,47 +147,47 @@ def _teach_premul_sum() -> None:
     dist.all_reduce, dist.reduce_scatter_tensor = reduce, scatter
 
 
-def _also_of_integers(histc: Callable[..., Any]) -> Callable[..., Any]:
-    def like_cuda(values: Any, *args: Any, **kwargs: Any) -> Any:
+def _also_of_integers(histc: Function) -> Function:
+    def like_cuda(values: Tensor, *args: Any, **kwargs: Any) -> Any:
         return histc(values.double(), *args, **kwargs).to(values.dtype)
 
     return like_cuda
 
 
-def _safe_at_beta_zero(baddbmm: Callable[..., Any]) -> Callable[..., Any]:
-    """Attention does that, and old CPU kernels then let NaNs in uninitialised memory through."""
+def _safe_at_beta_zero(baddbmm: Function) -> Function:
+    """Attention passes beta=0 and uninitialised memory, whose NaNs old CPU kernels let through."""
 
-    def like_cuda(input_: Any, *args: Any, beta: float = 1, **kwargs: Any) -> Any:
-        return baddbmm(
-            input_ if beta else torch.zeros_like(input_), *args, beta=beta or 1, **kwargs
-        )
+    def like_cuda(input_: Tensor, *args: Any, beta: float = 1, **kwargs: Any) -> Any:
+        if beta == 0:
+            return baddbmm(torch.zeros_like(input_), *args, beta=1, **kwargs)
+        return baddbmm(input_, *args, beta=beta, **kwargs)
 
     return like_cuda
 
 
-def _one_random_stream(module: Any) -> None:
+def _one_random_stream(module: ModuleType) -> None:
     module.CudaRNGStatesTracker.fork = lambda self, *args, **kwargs: contextlib.nullcontext()
     module._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     module._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
 
 
-def _no_cuda_compiler(module: Any) -> None:
+def _no_cuda_compiler(module: ModuleType) -> None:
     """megatron-core 0.15 builds an extension on import, and expects this error if it cannot."""
 
-    def load_inline(*args: Any, **kwargs: Any) -> None:
+    def load_inline(*args: object, **kwargs: object) -> None:
         raise RuntimeError("there is no GPU to build for")
 
     module.load_inline = load_inline
 
 
-def _cast(values: Any, dtype: Any) -> Any:
+def _cast(values: Iterable[Any], dtype: torch.dtype) -> list[Any]:
     return [v.to(dtype) if torch.is_tensor(v) and v.is_floating_point() else v for v in values]
 
 
-def _plain_layer_norm(module: Any) -> None:
+def _plain_layer_norm(module: ModuleType) -> None:
     """In place of apex's kernel, which under autocast takes and returns 16 bits."""
 
-    def forward(self: Any, hidden: Any) -> Any:
+    def forward(self: torch.nn.LayerNorm, hidden: Tensor) -> Tensor:
         autocast = torch.is_autocast_cpu_enabled()
         dtype = torch.get_autocast_cpu_dtype() if autocast else self.weight.dtype
         hidden, weight, bias = _cast(_cast([hidden, self.weight, self.bias], dtype), torch.float32)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from ..fix import Function
 from . import cuda as cuda_on_cpu
 
 
@@ -23,19 +25,22 @@ def install() -> None:
     dist.all_gather, dist.reduce_scatter = _unequal_all_gather(dist.all_gather), _reduce_scatter
 
 
-def _detached(isend: Callable[..., Any]) -> Callable[..., Any]:
+def _detached(isend: Function) -> Function:
     """Megatron frees a sent output's memory while gloo still reads it."""
 
     @functools.wraps(isend)
-    def send(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def send(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         return isend(tensor.detach(), *args, **kwargs)
 
     return send
 
 
-def _with_average(all_reduce: Callable[..., Any]) -> Callable[..., Any]:
+def _with_average(all_reduce: Function) -> Function:
     def averaging(
-        tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, **kwargs: Any
+        tensor: Tensor,
+        op: object = dist.ReduceOp.SUM,
+        group: dist.ProcessGroup | None = None,
+        **kwargs: Any,
     ) -> Any:
         if op == dist.ReduceOp.AVG:
             tensor, op = tensor.div_(dist.get_world_size(group)), dist.ReduceOp.SUM
@@ -44,7 +49,7 @@ def _with_average(all_reduce: Callable[..., Any]) -> Callable[..., Any]:
     return averaging
 
 
-def _with_lists(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
+def _with_lists(all_to_all: Function) -> Function:
     def exchange(*args: Any, **kwargs: Any) -> Any:
         for name in ("output_split_sizes", "input_split_sizes"):
             if kwargs.get(name) is not None:
@@ -54,8 +59,10 @@ def _with_lists(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
     return exchange
 
 
-def _unequal_all_gather(all_gather: Callable[..., Any]) -> Callable[..., Any]:
-    def gather(outputs: Any, tensor: Any, group: Any = None, **kwargs: Any) -> Any:
+def _unequal_all_gather(all_gather: Function) -> Function:
+    def gather(
+        outputs: list[Tensor], tensor: Tensor, group: dist.ProcessGroup | None = None, **kwargs: Any
+    ) -> Any:
         if len({output.shape for output in outputs}) == 1:
             return all_gather(outputs, tensor, group, **kwargs)
         outputs[dist.get_rank(group)].data.copy_(tensor)
@@ -66,8 +73,10 @@ def _unequal_all_gather(all_gather: Callable[..., Any]) -> Callable[..., Any]:
     return gather
 
 
-def _reduce_scatter(output: Any, inputs: Any, group: Any = None) -> None:
-    """Of pieces that may be unequal."""
+def _reduce_scatter(
+    output: Tensor, inputs: list[Tensor], group: dist.ProcessGroup | None = None
+) -> None:
+    """Unlike gloo's, it takes pieces of unequal sizes."""
     whole = torch.cat(inputs).detach()
     dist.all_reduce(whole, group=group)
     output.data.copy_(whole.split([len(each) for each in inputs])[dist.get_rank(group)])

@@ -11,16 +11,18 @@ import builtins
 import importlib
 import os
 import sys
-from importlib.machinery import ExtensionFileLoader
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 import wrapt
+from torch import Tensor
 
 from .. import projects
 from ..engine.log import describe
+from ..fix import Function
 
 # Megatron falls back on plain torch where it cannot import these.
 KERNELS = (
@@ -36,11 +38,11 @@ unusable: str | None = None  # why an installed Transformer Engine is hidden
 
 class _AnyAttribute(type):
     @property
-    def __members__(cls) -> dict[str, Any]:
+    def __members__(cls) -> dict[str, object]:
         """Transformer Engine checks that an enum has the very members that it has asked for."""
         return {name: value for name, value in vars(cls).items() if not name.startswith("_")}
 
-    def __getattr__(cls, name: str) -> Any:
+    def __getattr__(cls, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         setattr(cls, name, len(cls.__members__))  # as a member of an enum
@@ -50,7 +52,7 @@ class _AnyAttribute(type):
 class _Extension(ModuleType):
     """Each attribute is a class that does nothing."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
         inert = _AnyAttribute(name, (), {"__init__": lambda *args, **kwargs: None})
@@ -70,7 +72,7 @@ def install() -> None:
     os.environ.pop("NVTE_RELEASE_BUILD", None)
     sys.modules[EXTENSION] = _Extension(EXTENSION)
     vars(sys.modules[EXTENSION]).update(get_cudnn_version=lambda: 0)
-    sys.modules["transformer_engine.jax"] = None  # type: ignore[assignment]
+    sys.modules["transformer_engine.jax"] = None
     wrapt.register_post_import_hook(_load_no_library, "transformer_engine.common")
     wrapt.register_post_import_hook(_believe_in_cuda, "transformer_engine.pytorch.module.base")
     wrapt.register_post_import_hook(_plain_linear, "transformer_engine.pytorch.module.linear")
@@ -80,16 +82,16 @@ def install() -> None:
         with mock.patch.object(ExtensionFileLoader, "create_module", _create):
             importlib.import_module("transformer_engine.pytorch")
     except Exception as error:
-        unusable = f"Transformer Engine does not load without its library ({describe(error)})"
+        unusable = f"Transformer Engine does not load without its library ({describe(error)})."
         for name in [name for name in sys.modules if name.startswith("transformer_engine")]:
             del sys.modules[name]
-        sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+        sys.modules["transformer_engine"] = None
 
 
 def name_missing_classes() -> None:
     """Without TE its classes are mocks, and these modules ask whether a layer is an instance."""
 
-    def name(module: Any) -> None:
+    def name(module: ModuleType) -> None:
         for key, value in list(vars(module).items()):
             if key.endswith(("Linear", "Tensor")) and isinstance(value, (mock.Mock, type(None))):
                 setattr(module, key, type(key, (), {}))
@@ -98,7 +100,7 @@ def name_missing_classes() -> None:
         wrapt.register_post_import_hook(name, f"megatron.core.{module}")
 
 
-def _without_kernels(import_: Any) -> Any:
+def _without_kernels(import_: Function) -> Function:
     """For Megatron alone. Old NeMo has no fallback, and takes its parallelism from apex."""
 
     def __import__(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -109,19 +111,23 @@ def _without_kernels(import_: Any) -> Any:
     return __import__
 
 
-def _create(loader: Any, spec: Any, create: Any = ExtensionFileLoader.create_module) -> Any:
+def _create(
+    loader: ExtensionFileLoader,
+    spec: ModuleSpec,
+    create: Function = ExtensionFileLoader.create_module,
+) -> object:
     """Up to 2.3, `transformer_engine.pytorch` finds and loads the library by itself."""
     return sys.modules[spec.name] if spec.name == EXTENSION else create(loader, spec)
 
 
-def _add_wgrad(inputs: Any, gradients: Any, total: Any) -> None:
+def _add_wgrad(inputs: Tensor, gradients: Tensor, total: Tensor) -> None:
     total += (gradients.flatten(0, -2).t() @ inputs.flatten(0, -2)).detach()
 
 
-def _plain_linear(linear: Any) -> None:
+def _plain_linear(linear: ModuleType) -> None:
     """For duplicated and column-parallel layers without a bias, with the collectives of TE's."""
 
-    def forward(self: Any, inputs: Any, **unused: Any) -> Any:
+    def forward(self: Any, inputs: Tensor, **unused: object) -> Tensor:
         from megatron.core import tensor_parallel
 
         if self.parallel_mode == "row" or self.use_bias:
@@ -135,14 +141,14 @@ def _plain_linear(linear: Any) -> None:
     linear.Linear.forward = forward
 
 
-def _load_no_library(common: Any) -> None:
+def _load_no_library(common: ModuleType) -> None:
     common.load_framework_extension = lambda framework: None
 
 
-def _believe_in_cuda(base: Any) -> None:
+def _believe_in_cuda(base: ModuleType) -> None:
     construct = base.TransformerEngineBaseModule.__init__
 
-    def __init__(*args: Any, **kwargs: Any) -> None:
+    def __init__(*args: object, **kwargs: object) -> None:
         is_available, torch.cuda.is_available = torch.cuda.is_available, lambda: True
         try:
             construct(*args, **kwargs)
@@ -153,10 +159,10 @@ def _believe_in_cuda(base: Any) -> None:
     torch.cuda.get_device_properties = lambda device=None: SimpleNamespace(major=9, minor=0)
 
 
-def _any_device(cross_entropy: Any) -> None:
+def _any_device(cross_entropy: ModuleType) -> None:
     """From 2.21 its check of the input also wants a GPU, which the interpreter does not need."""
     cross_entropy._validate_inputs = lambda *args, **kwargs: None
 
 
-def _plain_router(moe_utils: Any) -> None:
+def _plain_router(moe_utils: ModuleType) -> None:
     moe_utils.te_general_gemm = None

@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 import tempfile
 from contextlib import ExitStack
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 from .. import projects
 from ..engine import registry, settings, states
 from ..engine.registry import DISABLED, FAILED, NOT_NEEDED, Mode, State
 from ..fix import Fix
-from ..ranks.launch import ABSENT, CRASH, ERROR, UNCHECKED, VALUE, Result
+from ..ranks.launch import CRASH, ERROR, VALUE, Result
 from ..ranks.placement import Placement
-from .host import Host, Loaded
+from .host import ABSENT, UNCHECKED, Host, Loaded
 
 CURED = "cured"
 NOT_AFFECTED = "not affected"
@@ -74,12 +74,13 @@ def _prove(case: Case, hosts: list[Host], placement: Placement, deadline: float)
     row = Row(case.fix.id, case.project, projects.version(case.project), COULD_NOT_RUN)
     for host in hosts:
         host.start_loading(case.fix.id, case.project)  # the slow part, so both at once
-    loaded = placement.share([host.wait_until_loaded() for host in hosts])
-    for result in loaded:
+    # Each has one result for each process that runs `verify`.
+    loaded_without, loaded_with = (placement.share([host.wait_until_loaded()]) for host in hosts)
+    for result in [*loaded_without, *loaded_with]:
         if result.kind != VALUE:
             return row._replace(verdict=_verdict_if_not_loaded(case, result), note=result.content)
 
-    reproducer: Loaded = loaded[-1].content
+    reproducer: Loaded = loaded_with[-1].content
     row = row._replace(
         right=_show(reproducer.right), backend=reproducer.backend or placement.backend
     )
@@ -92,12 +93,12 @@ def _prove(case: Case, hosts: list[Host], placement: Placement, deadline: float)
     without, with_fix = (placement.share(host.wait_for_results(deadline)) for host in hosts)
 
     verdict = verdict_of(without, with_fix, reproducer.right)
-    states_with_plugin = [result.content.state for result in loaded[1::2]]  # one for each node
+    states_with_plugin = [each.content.state for each in loaded_with]
     notes = [reproducer.note, *_notes_on(case.fix, verdict, states_with_plugin)]
     return row._replace(
         verdict=verdict,
-        without_fix=_seen(without),
-        with_fix=_seen(with_fix),
+        without_fix=_describe(without),
+        with_fix=_describe(with_fix),
         note=" ".join(filter(None, notes)),
     )
 
@@ -118,35 +119,38 @@ def _notes_on(fix: Fix, verdict: str, found: list[State]) -> list[str]:
     return notes
 
 
-def verdict_of(without: list[Result], with_fix: list[Result], right: Any) -> str:
+def verdict_of(without: list[Result], with_fix: list[Result], right: object) -> str:
     """A crash or a hang counts as a wrong result; an unexpected exception proves nothing."""
 
     def is_right(results: list[Result]) -> bool:
-        return _seen(results) == _show(right) and all(r.kind == VALUE for r in results)
+        return _describe(results) == _show(right) and all(r.kind == VALUE for r in results)
 
-    if _broke(with_fix):
+    if _raised(with_fix):
         return COULD_NOT_RUN
     if not is_right(with_fix):
         return STILL_WRONG
-    if _broke(without):
+    if _raised(without):
         return COULD_NOT_RUN
     return NOT_AFFECTED if is_right(without) else CURED
 
 
-def _broke(results: list[Result]) -> bool:
-    """Errors next to a crash are its echo. A hang next to an error is the echo, as on NCCL."""
+def _raised(results: list[Result]) -> bool:
+    """Whether an exception came first. A crash makes other ranks raise, and an exception hang."""
     kinds = {result.kind for result in results}
     return ERROR in kinds and CRASH not in kinds
 
 
-def _seen(results: list[Result]) -> str:
-    """The distinct results of the ranks, without echoes."""
-    if _broke(results):
+def _describe(results: list[Result]) -> str:
+    """The distinct results of the ranks, without those that only follow from another's failure."""
+    crashes_and_hangs = [result for result in results if result.kind not in (VALUE, ERROR)]
+    if _raised(results):
         telling = [next(result for result in results if result.kind == ERROR)]
+    elif crashes_and_hangs:
+        telling = crashes_and_hangs
     else:
-        telling = [result for result in results if result.kind not in (VALUE, ERROR)] or results
+        telling = results
     return " / ".join(dict.fromkeys(_show(r.content) for r in telling if r.content is not None))
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)

@@ -9,14 +9,34 @@ import subprocess
 import sys
 from contextlib import suppress
 from multiprocessing import Pipe
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..engine import settings
 from ..engine.registry import State
 from ..ranks.launch import ERROR, TIME_TO_MEET, Result
-from ..ranks.placement import ON_GLOO, Placement
+from ..ranks.placement import ON_GLOO, Placement, Seat
 
 IMPORT_DEADLINE = 600.0  # seconds; NeMo without bytecode on a network disk is slow
+
+
+# Kinds of result, besides those of `launch`, for a reproducer that does not load.
+ABSENT = "absent"
+UNCHECKED = "unchecked"
+
+
+class Load(NamedTuple):
+    """A request to a worker: import this fix's reproducer."""
+
+    fix_id: str
+    project: str
+
+
+class Run(NamedTuple):
+    """A request to a worker: run the reproducer that it loaded last."""
+
+    seats: list[Seat]
+    deadline: float
+    start_method: str
 
 
 class Loaded(NamedTuple):
@@ -54,14 +74,14 @@ class Host:
 
     def start_loading(self, fix_id: str, project: str) -> None:
         if self._process is None:
-            self._connection, theirs = Pipe()
+            self._connection, worker_end = Pipe()
             watched, self._lifeline = Pipe(duplex=False)
             command = [sys.executable, "-m", f"{__package__}.worker"]
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), self._placement.backend],
+                [*command, str(worker_end.fileno()), self._placement.backend],
                 env=self._environment,
                 cwd=self._folder,
-                pass_fds=[theirs.fileno(), watched.fileno()],
+                pass_fds=[worker_end.fileno(), watched.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -72,20 +92,21 @@ class Host:
             fcntl.fcntl(watched, fcntl.F_SETOWN, -self._process.pid)
             fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)
             watched.close()
-            theirs.close()
-        self._send(("load", fix_id, project))
+            worker_end.close()
+        self._send(Load(fix_id, project))
 
     def wait_until_loaded(self) -> Result:
-        return self._receive(IMPORT_DEADLINE)[0]
+        [result] = self._receive(IMPORT_DEADLINE)
+        return result
 
     def start_running(self, size: int, deadline: float) -> None:
         seats = self._placement.seats(size, self._folder)
-        self._send(("run", seats, deadline, self._placement.start_method))
+        self._send(Run(seats, deadline, self._placement.start_method))
 
     def wait_for_results(self, deadline: float) -> list[Result]:
         return self._receive(TIME_TO_MEET + deadline + IMPORT_DEADLINE)
 
-    def _send(self, request: Any) -> None:
+    def _send(self, request: Load | Run) -> None:
         with suppress(OSError):  # `_receive` reports a worker that has died
             self._connection.send(request)
 
@@ -96,9 +117,9 @@ class Host:
                 return results
             problem = f"gave no answer in {deadline:g} s"
         except (EOFError, OSError):
-            problem = "died; --verbose shows its output"
+            problem = "died. --verbose shows its output"
         self._stop()
-        return [Result(ERROR, f"the process that imports the frameworks {problem}")]
+        return [Result(ERROR, f"The process that imports the frameworks {problem}.")]
 
     def _stop(self) -> None:
         if self._process is not None:

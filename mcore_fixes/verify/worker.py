@@ -8,41 +8,44 @@ import traceback
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from types import ModuleType
 
 from ..engine import registry, states
 from ..engine.log import describe
-from ..ranks.joining import join_process_group
-from ..ranks.launch import ABSENT, ERROR, UNCHECKED, VALUE, Result, launch
+from ..ranks.joining import init_process_group, prepare_process
+from ..ranks.launch import ERROR, VALUE, Result, launch
 from ..ranks.placement import Seat
 from ..standins import cuda as cuda_on_cpu
-from .host import Loaded
+from .host import ABSENT, UNCHECKED, Load, Loaded, Run
 from .reproducers import Absent, Unchecked
 
 
 def serve(connection: Connection, backend: str) -> None:
     if backend == "gloo":
         cuda_on_cpu.install()
-    fix_id = project = ""
     while True:
-        request, *details = connection.recv()
-        if request == "load":
-            fix_id, project = details
+        request: Load | Run = connection.recv()
+        if isinstance(request, Load):
+            fix_id, project = request
             connection.send([load(fix_id, project)])
         else:
-            seats, deadline, method = details
-            on_fake = getattr(reproducer(fix_id), "BACKEND", None) == "fake"
-            meet = partial(_load_and_sit, fix_id, project, backend, on_fake)
-            connection.send(launch(meet, partial(run, fix_id, project), seats, deadline, method))
+            meet = partial(_load_and_join, fix_id, project, backend)
+            work = partial(run, fix_id, project)
+            connection.send(
+                launch(meet, work, request.seats, request.deadline, request.start_method)
+            )
 
 
-def _load_and_sit(fix_id: str, project: str, backend: str, on_fake: bool, seat: Seat) -> None:
+def _load_and_join(fix_id: str, project: str, backend: str, seat: Seat) -> None:
     if backend == "gloo":
         cuda_on_cpu.install()
-    join_process_group(None if on_fake else backend, seat, partial(load, fix_id, project))
+    prepare_process(seat)
+    load(fix_id, project)
+    if getattr(reproducer(fix_id), "BACKEND", None) != "fake":
+        init_process_group(backend, seat)
 
 
-def reproducer(fix_id: str) -> Any:
+def reproducer(fix_id: str) -> ModuleType:
     fix = registry.fixes()[fix_id]
     return importlib.import_module(f"{__package__}.reproducers.{fix.area}.{fix.module_name}")
 
@@ -58,7 +61,7 @@ def load(fix_id: str, project: str) -> Result:
         return Result(UNCHECKED, str(reason))
     except Exception as error:
         traceback.print_exc()
-        return Result(ERROR, f"importing {project} raised {describe(error)}")
+        return Result(ERROR, f"Importing {project} raised {describe(error)}")
     about = Loaded(
         right=module.RIGHT,
         ranks=module.RANKS,
@@ -70,7 +73,7 @@ def load(fix_id: str, project: str) -> Result:
     return Result(VALUE, about)
 
 
-def run(fix_id: str, project: str) -> Any:
+def run(fix_id: str, project: str) -> object:
     module = reproducer(fix_id)
     return module.run(module.load(project)) if hasattr(module, "load") else module.run()
 
