@@ -24,7 +24,6 @@ from mcore_fixes.engine import registry
 from mcore_fixes.recipe import settings
 
 from . import environments
-from .oracle.case import as_arguments, resumed_as, world_size
 from .oracle.options import OPTIONS, case_of
 
 MOST_RANKS = 8
@@ -48,7 +47,7 @@ def oracle(setup: environments.Setup, verbose: bool = False, **variables: str) -
 
         @functools.lru_cache(maxsize=None)
         def verdict(name: str) -> Any:
-            print(json.dumps(case_of(name)), file=process.stdin, flush=True)
+            print(name, file=process.stdin, flush=True)
             answer = process.stdout and process.stdout.readline()
             if not answer:
                 raise RuntimeError(f"the oracle died on {name!r}; --verbose shows why")
@@ -59,13 +58,15 @@ def oracle(setup: environments.Setup, verbose: bool = False, **variables: str) -
 
 def false_triggers(name: str, hits: list[str], version: str) -> list[str]:
     """The fixes whose hits in that case belie what `audit` says of it."""
-    layouts = case_of(name), resumed_as(case_of(name))
-    runs = [settings.completed({**settings.DEFAULTS, **as_arguments(each)}) for each in layouts]
+    layouts = case_of(name), case_of(name).after_resuming()
+    runs = [settings.add_derived({**settings.DEFAULTS, **each.as_arguments()}) for each in layouts]
     versions: dict[str, str | None] = {audit.CORE: version, audit.TE: "0"}
     found = []
     for fix in registry.fixes().values():
         said = {audit.judge(fix, run, versions).verdict for run in runs}
-        if said == {audit.NOT_EXPOSED} if fix.id in hits else audit.EXPOSED in said:
+        is_too_narrow = fix.id in hits and said == {audit.NOT_EXPOSED}
+        is_too_wide = fix.id not in hits and audit.EXPOSED in said
+        if is_too_narrow or is_too_wide:
             found.append(fix.id)
     return found
 
@@ -84,8 +85,10 @@ def random_cases(seed: int) -> Iterator[str]:
         if "untied" not in chosen:  # Megatron refuses to defer for a frozen weight
             apart += [("frozen", "defer")]
         is_comparable = not any(set(pair) <= set(chosen) for pair in apart)
-        is_moe_without_sp = "tp" in chosen and "sp" not in chosen and "num_moe_experts" in case
-        if world_size(case) <= MOST_RANKS and is_comparable and not is_moe_without_sp:
+        is_moe_without_sp = (
+            "tp" in chosen and "sp" not in chosen and "num_moe_experts" in case.config
+        )
+        if case.world_size <= MOST_RANKS and is_comparable and not is_moe_without_sp:
             yield name
 
 

@@ -39,5 +39,5 @@ if __name__ == "__main__":
     os.environ.update(ON_GLOO, TORCHDYNAMO_DISABLE="1")
     oracle.prepare("gloo")
     lines = os.dup(0)  # multiprocessing closes the ranks' own
-    chosen = {**case_of(MODELS[sys.argv[1]]), "hidden_size": 64, "seq_length": 32}
+    chosen = case_of(MODELS[sys.argv[1]]).with_(hidden_size=64, seq_length=32)
     oracle.on_ranks(chosen, lambda: serve(chosen, lines), deadline=3600)

@@ -36,7 +36,7 @@ def test_same_bits_as_the_unfixed_run(fix, project, tmp_path):
     def run(name, **variables):
         def work():
             logged = import_plugin(**variables)
-            # In a file, since the fault may end this rank or its peer.
+            # In a file, since the bug may end this rank or its peer.
             logged.path = tmp_path / f"{name}-{dist.get_rank() if dist.is_initialized() else 0}"
             with Writes() as writes:
                 seen = worker.run(fix.id, project)

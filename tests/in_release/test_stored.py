@@ -35,8 +35,9 @@ def run(has_plugin, work, size=1):
 @pytest.mark.parametrize("sharded", [False, True], ids=["plain", "distributed"])
 def test_checkpoint(writes, sharded, tmp_path):
     """In one bucket, which is what the unfixed release can write."""
-    case = {"data_parallel_size": 2, "num_layers": 1, "use_distributed_optimizer": sharded}
-    case.update(resume_in_another_layout=True)
+    case = case_of("dp").with_(
+        num_layers=1, use_distributed_optimizer=sharded, resume_in_another_layout=True
+    )
 
     def after_a_step(step, then):
         training_on_cpu.install()
@@ -128,7 +129,7 @@ def test_experts_gain_or_lose_their_own_optimizer(saved_in, loaded_in, optimizer
 
     def step_and(name, seed, then):
         training_on_cpu.install()
-        case = {**case_of(name), **optimizer, "num_layers": 1, "resume_in_another_layout": True}
+        case = case_of(name).with_(**optimizer, num_layers=1, resume_in_another_layout=True)
         models, chain = building.build(case)
         for step in range(seed):
             training.forward_and_backward(case, models, chain, step)

@@ -1,4 +1,4 @@
-"""Cases of a fault beyond those of its upstream-style test, which has to run on every release."""
+"""Cases of a bug beyond those of its upstream-style test, which has to run on every release."""
 
 import copy
 
@@ -15,7 +15,7 @@ from tools.oracle.options import case_of
 
 from .conftest import import_plugin, on_ranks
 
-FULL = case_of("recompute")
+FULL = case_of("recompute").config
 
 
 def selective(module):
@@ -29,7 +29,7 @@ def gradients(case, trains, has_plugin):
         training_on_cpu.install()
         if has_plugin:
             import_plugin()
-        models, optimizer = building.build({**case, "num_layers": 2})
+        models, optimizer = building.build(case.with_(num_layers=2))
         for name, parameter in models[0].named_parameters():
             parameter.requires_grad_(trains in name)
         calls = []
@@ -48,7 +48,7 @@ def gradients(case, trains, has_plugin):
 )
 def test_frozen_input(model, recompute, trains):
     expected, _ = gradients(case_of(model), trains, has_plugin=False)
-    found, calls = gradients({**case_of(model), **recompute}, trains, has_plugin=True)
+    found, calls = gradients(case_of(model).with_(**recompute), trains, has_plugin=True)
     assert any(expected) and found == pytest.approx(expected, rel=1e-4, abs=1e-7)
     assert calls == 4, "a frozen lower layer should not be recomputed"
 

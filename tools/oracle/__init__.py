@@ -1,6 +1,6 @@
 """Trains Megatron's GPTModel under a parallel layout, and compares each step with one rank's.
 
-Private for now. `check` needs torch and megatron-core, and on gloo `prepare` has to come first.
+`check` needs torch and megatron-core, and on gloo `prepare` has to come first.
 """
 
 from __future__ import annotations
@@ -8,12 +8,12 @@ from __future__ import annotations
 import importlib
 import tempfile
 from functools import partial
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 from mcore_fixes.ranks.launch import VALUE, Result, launch
 from mcore_fixes.ranks.placement import Placement
 
-from .case import Case, reference_of, world_size
+from .case import Case
 
 DEADLINE = 120.0
 
@@ -21,7 +21,7 @@ DEADLINE = 120.0
 class Verdict(NamedTuple):
     kind: str  # "agrees", "differs", "refused" (by Megatron's own checks) or "broke"
     detail: str = ""
-    hits: frozenset[str] = frozenset()  # the fixes that met their fault, on any rank
+    hits: frozenset[str] = frozenset()  # the fixes that met their bug, on any rank
 
 
 def prepare(backend: str) -> None:
@@ -36,7 +36,7 @@ def check(case: Case, backend: str = "gloo") -> Verdict:
 
     with tempfile.TemporaryDirectory(prefix="mcore-fixes-") as folder:
         runs = []
-        for each in (case, reference_of(case)):
+        for each in (case, case.on_one_rank()):
             results = on_ranks(each, partial(_on_a_rank, each, folder), backend)
             failure = next((result for result in results if result.kind != VALUE), None)
             if failure:
@@ -51,12 +51,12 @@ def check(case: Case, backend: str = "gloo") -> Verdict:
 
 
 def on_ranks(
-    case: Case, work: Callable[[], Any], backend: str = "gloo", deadline: float = DEADLINE
+    case: Case, work: Callable[[], object], backend: str = "gloo", deadline: float = DEADLINE
 ) -> list[Result]:
     """Call `work` on as many ranks as the case needs."""
     from mcore_fixes.ranks.joining import join_process_group
 
-    size = world_size(case)
+    size = case.world_size
     placement = Placement(backend, size)
     meet = partial(join_process_group, backend, load_frameworks=partial(prepare, backend))
     with tempfile.TemporaryDirectory(prefix="mcore-fixes-") as folder:
@@ -67,7 +67,7 @@ def on_ranks(
         return launch(meet, work, seats, deadline, placement.start_method)
 
 
-def _on_a_rank(case: Case, folder: str) -> Any:
+def _on_a_rank(case: Case, folder: str) -> object:
     from .training import train
 
     return train(case, folder)

@@ -1,4 +1,4 @@
-"""Checks each line of JSON on standard input as a case, and prints its verdict as one."""
+"""Checks the case that each line of standard input names, and prints its verdict as JSON."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import sys
 from mcore_fixes.ranks.placement import ON_GLOO
 
 from . import check, prepare
+from .options import case_of
 
 if __name__ == "__main__":
     backend = sys.argv[1] if sys.argv[1:] else "gloo"
@@ -15,5 +16,5 @@ if __name__ == "__main__":
     os.dup2(2, 1)  # the frameworks print there too
     prepare(backend)
     for line in sys.stdin:
-        kind, detail, hits = check(json.loads(line), backend)
+        kind, detail, hits = check(case_of(line.strip()), backend)
         print(json.dumps({"kind": kind, "detail": detail, "hits": sorted(hits)}), file=verdicts)

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import inspect
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -21,7 +21,7 @@ from megatron.core.distributed import (
 from megatron.core.enums import ModelType
 from megatron.core.models import backends
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import (
     MLATransformerConfig,
     TransformerConfig,
@@ -31,7 +31,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 
 from . import layers, weights
-from .case import ARGUMENTS, DEFAULTS, Case, setting
+from .case import CONFIG_DEFAULTS, Case
 
 vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 needs the name even without TE
 te_on_cpu.name_missing_classes()
@@ -41,29 +41,36 @@ class Refused(Exception):
     """Megatron does not accept the case."""
 
 
-def configs(case: Case) -> tuple[Any, Any, Any]:
-    """The model's, DDP's and the optimizer's, each with the fields that it has."""
-    values = {**DEFAULTS, "pipeline_dtype": torch.float32, **case}
+class Configs(NamedTuple):
+    model: TransformerConfig
+    ddp: DistributedDataParallelConfig
+    optimizer: OptimizerConfig
+
+
+def make_configs(case: Case) -> Configs:
+    """Each config takes those of the case's fields that it has."""
+    values = {**CONFIG_DEFAULTS, "pipeline_dtype": torch.float32, **case.config}
     if values.get("bf16"):
         values.update(params_dtype=torch.bfloat16, pipeline_dtype=torch.bfloat16)
     if values.get("gated_linear_unit"):
         values["activation_func"] = torch.nn.functional.silu
     model = MLATransformerConfig if values.get("multi_latent_attention") else TransformerConfig
-    kinds = model, DistributedDataParallelConfig, OptimizerConfig
-    fields = [{field.name for field in dataclasses.fields(kind)} for kind in kinds]
-    unknown = values.keys() - ARGUMENTS.keys() - set().union(*fields)
+    kinds: list[Any] = [model, DistributedDataParallelConfig, OptimizerConfig]
+    unknown = values.keys() - {name for kind in kinds for name in _field_names(kind)}
+    if unknown:
+        raise Refused(f"this release has no {', '.join(sorted(unknown))}")
     try:
-        if unknown:
-            raise ValueError(f"this release has no {', '.join(sorted(unknown))}")
-        made = [
-            kind(**{n: values[n] for n in values.keys() & own}) for kind, own in zip(kinds, fields)
-        ]
+        made = [kind(**{n: values[n] for n in _field_names(kind) if n in values}) for kind in kinds]
     except (AssertionError, ValueError) as error:
         raise Refused(error) from error
-    return made[0], made[1], made[2]
+    return Configs(*made)
 
 
-def start(config: Any) -> None:
+def _field_names(config_type: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(config_type)]
+
+
+def start(config: TransformerConfig) -> None:
     named = inspect.signature(parallel_state.initialize_model_parallel).parameters
     sizes = {
         name: getattr(config, name)
@@ -77,7 +84,7 @@ def start(config: Any) -> None:
     tensor_parallel.model_parallel_cuda_manual_seed(1)
 
 
-def _chunk(case: Case, config: Any, stage: int | None) -> Any:
+def _chunk(case: Case, config: TransformerConfig, stage: int | None) -> GPTModel:
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, False, vp_stage=stage)
     more = {}
     if config.mtp_num_layers:
@@ -85,14 +92,12 @@ def _chunk(case: Case, config: Any, stage: int | None) -> Any:
     model = GPTModel(
         config,
         spec,
-        setting(case, "vocab_size"),
-        setting(case, "seq_length"),
+        case.vocab_size,
+        case.seq_length,
         pre_process=parallel_state.is_pipeline_first_stage(False, stage),
         post_process=parallel_state.is_pipeline_last_stage(False, stage),
-        share_embeddings_and_output_weights=not setting(
-            case, "untie_embeddings_and_output_weights"
-        ),
-        position_embedding_type=setting(case, "position_embedding_type"),
+        share_embeddings_and_output_weights=not case.untie_embeddings_and_output_weights,
+        position_embedding_type=case.position_embedding_type,
         vp_stage=stage,
         **more,
     )
@@ -109,14 +114,14 @@ def _chunk(case: Case, config: Any, stage: int | None) -> Any:
             module.config.defer_embedding_wgrad_compute = False
     for name, parameter in model.named_parameters():
         is_tied = "output_layer" in name and model.share_embeddings_and_output_weights
-        if setting(case, "freeze_embeddings") and ("embedding" in name or is_tied):
+        if case.freeze_embeddings and ("embedding" in name or is_tied):
             parameter.requires_grad_(False)
     return model.cuda()
 
 
-def build(case: Case) -> tuple[list[Any], Any]:
+def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]:
     """This rank's chunks under DDP, and their optimizer."""
-    config, ddp_config, optimizer_config = configs(case)
+    config, ddp_config, optimizer_config = make_configs(case)
     if not parallel_state.model_parallel_is_initialized():
         start(config)
     stages = config.virtual_pipeline_model_parallel_size
@@ -128,7 +133,7 @@ def build(case: Case) -> tuple[list[Any], Any]:
                 mock.patch.object(provider, "core_attention", lambda _: layers.Attention)
             )
         try:
-            chunks = [
+            chunks: list[Any] = [
                 _chunk(case, config, stage) for stage in (range(stages) if stages else [None])
             ]
         except (AssertionError, ValueError) as error:
@@ -143,13 +148,11 @@ def build(case: Case) -> tuple[list[Any], Any]:
     ]
     optimizer = get_megatron_optimizer(optimizer_config, models)
 
-    def of_each(name: str) -> Any:
+    def of_each(name: str) -> object:
         return [getattr(model, name) for model in models] if stages else getattr(models[0], name)
 
-    config.grad_scale_func, config.finalize_model_grads_func = (
-        optimizer.scale_loss,
-        finalize_model_grads,
-    )
+    config.grad_scale_func = optimizer.scale_loss
+    config.finalize_model_grads_func = finalize_model_grads
     if ddp_config.overlap_grad_reduce:
         config.no_sync_func, config.grad_sync_func = of_each("no_sync"), of_each("start_grad_sync")
     return models, optimizer

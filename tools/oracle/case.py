@@ -1,14 +1,15 @@
-"""A case is data: fields of Megatron's configurations, and a few of its training arguments."""
+"""A case is data: a few of Megatron-LM's arguments, and fields of Megatron's configs."""
 
 from __future__ import annotations
 
-from typing import Any, Dict
-
-Case = Dict[str, Any]
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
 
 # Large coefficients, active clipping and a large eps, so that a wrong gradient moves the weights
 # and rounding does not.
-DEFAULTS: Case = {
+CONFIG_DEFAULTS = {
     "num_layers": 4,
     "hidden_size": 16,
     "ffn_hidden_size": 16,
@@ -20,25 +21,14 @@ DEFAULTS: Case = {
     "adam_eps": 1e-2,
     "clip_grad": 0.1,
 }
-# Named as Megatron-LM's arguments, where it has one.
-ARGUMENTS: Case = {
-    "data_parallel_size": 1,
-    "micro_batch_size": 2,
-    "num_microbatches": 4,  # on each data-parallel rank
-    "seq_length": 8,
-    "vocab_size": 32,
-    "position_embedding_type": "rope",
-    "untie_embeddings_and_output_weights": False,
-    "uneven_masks": False,
-    "empty_masks": False,  # nothing of one micro batch counts, nor the middle half of another
-    "freeze_embeddings": False,
-    "resume_after": None,  # the step after which to save, build anew and load
-    "resume_in_another_layout": False,
-}
-SIZES = [f"{kind}_parallel_size" for kind in ("tensor_model", "pipeline_model", "context", "data")]
+MODEL_PARALLEL_SIZES = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "context_parallel_size",
+)
 # These must not change the mathematics, so the reference does without them.
 LAYOUT = {
-    *SIZES,
+    *MODEL_PARALLEL_SIZES,
     "virtual_pipeline_model_parallel_size",
     "expert_model_parallel_size",
     "expert_tensor_parallel_size",
@@ -61,46 +51,9 @@ LAYOUT = {
     "defer_embedding_wgrad_compute",
     "wgrad_deferral_limit",
     "gradient_accumulation_fusion",
-    "resume_after",
-    "resume_in_another_layout",
 }
-
-
-def setting(case: Case, name: str) -> Any:
-    return {**DEFAULTS, **ARGUMENTS, **case}.get(name)
-
-
-def world_size(case: Case) -> int:
-    size = 1
-    for name in SIZES:
-        size *= case.get(name, 1)
-    return size
-
-
-def reference_of(case: Case) -> Case:
-    """One rank that takes the same sequences in the same micro batches."""
-    reference = {name: value for name, value in case.items() if name not in LAYOUT}
-    # The global balancing loss is defined on the micro batches of all replicas together.
-    is_global = "global_aux_loss" in case.get("moe_router_load_balancing_type", "")
-    grows = "micro_batch_size" if is_global else "num_microbatches"
-    return {**reference, grows: setting(case, grows) * setting(case, "data_parallel_size")}
-
-
-def resumed_as(case: Case) -> Case:
-    """In another layout, one kind of model parallelism gives its ranks to DP, or DP its to TP."""
-    if not setting(case, "resume_in_another_layout"):
-        return case
-    replicas, count = setting(case, "data_parallel_size"), setting(case, "num_microbatches")
-    kind = next((name for name in SIZES[:-1] if case.get(name, 1) > 1), None)
-    if kind is None:
-        more = {"tensor_model_parallel_size": replicas, "sequence_parallel": replicas > 1}
-        return {**case, **more, "data_parallel_size": 1, "num_microbatches": count * replicas}
-    kept = {name: value for name, value in case.items() if name not in (kind, *_NEEDING[kind])}
-    size = case[kind]
-    return {**kept, "data_parallel_size": replicas * size, "num_microbatches": count // size}
-
-
-_NEEDING = {
+# The fields that Megatron accepts only together with that kind of parallelism.
+NEEDING = {
     "tensor_model_parallel_size": ["sequence_parallel"],
     "pipeline_model_parallel_size": [
         "virtual_pipeline_model_parallel_size",
@@ -111,15 +64,77 @@ _NEEDING = {
 }
 
 
-def as_arguments(case: Case) -> Case:
-    """The case under Megatron-LM's names, for the fixes' triggers."""
-    resumes = setting(case, "resume_after") is not None
-    return {
-        **{name: setting(case, name) for name in ARGUMENTS},
-        "transformer_impl": "local",
-        "batch_p2p_comm": True,
-        **case,
-        "num_experts": case.get("num_moe_experts"),
-        "dist_ckpt_optim_fully_reshardable": setting(case, "resume_in_another_layout"),
-        **dict.fromkeys(["save", "load"], resumes),
-    }
+@dataclass(frozen=True)
+class Case:
+    """The names are those of Megatron-LM's arguments, where it has one."""
+
+    # Fields of the model's, DDP's and the optimizer's configs. Building refuses any other name.
+    config: dict[str, Any] = field(default_factory=dict)
+    data_parallel_size: int = 1
+    micro_batch_size: int = 2
+    num_microbatches: int = 4  # on each data-parallel rank
+    seq_length: int = 8
+    vocab_size: int = 32
+    position_embedding_type: str = "rope"
+    untie_embeddings_and_output_weights: bool = False
+    uneven_masks: bool = False
+    empty_masks: bool = False  # nothing of one microbatch counts, nor the middle half of another
+    freeze_embeddings: bool = False
+    resume_after: int | None = None  # the step after which to save, build anew and load
+    resume_in_another_layout: bool = False
+
+    def with_(self, **settings: Any) -> Case:
+        """A copy with these arguments, and with the other settings in its `config`."""
+        arguments = {name: settings.pop(name) for name in vars(self) if name in settings}
+        return dataclasses.replace(self, config={**self.config, **settings}, **arguments)
+
+    def without(self, *config_fields: str) -> Case:
+        kept = {name: value for name, value in self.config.items() if name not in config_fields}
+        return dataclasses.replace(self, config=kept)
+
+    @property
+    def world_size(self) -> int:
+        sizes: list[int] = [self.config.get(name, 1) for name in MODEL_PARALLEL_SIZES]
+        return math.prod(sizes) * self.data_parallel_size
+
+    def on_one_rank(self) -> Case:
+        """The reference, which takes the same sequences in the same microbatches."""
+        reference = self.without(*LAYOUT).with_(
+            data_parallel_size=1, resume_after=None, resume_in_another_layout=False
+        )
+        # The global balancing loss is defined on the microbatches of all replicas together.
+        if "global_aux_loss" in self.config.get("moe_router_load_balancing_type", ""):
+            return reference.with_(micro_batch_size=self.micro_batch_size * self.data_parallel_size)
+        return reference.with_(num_microbatches=self.num_microbatches * self.data_parallel_size)
+
+    def after_resuming(self) -> Case:
+        """In another layout, one kind of model parallelism gives its ranks to DP, or DP to TP."""
+        if not self.resume_in_another_layout:
+            return self
+        for kind in MODEL_PARALLEL_SIZES:
+            size = self.config.get(kind, 1)
+            if size > 1:
+                return self.without(kind, *NEEDING[kind]).with_(
+                    data_parallel_size=self.data_parallel_size * size,
+                    num_microbatches=self.num_microbatches // size,
+                )
+        return self.with_(
+            tensor_model_parallel_size=self.data_parallel_size,
+            sequence_parallel=self.data_parallel_size > 1,
+            data_parallel_size=1,
+            num_microbatches=self.num_microbatches * self.data_parallel_size,
+        )
+
+    def as_arguments(self) -> dict[str, Any]:
+        """The case under Megatron-LM's names, for the fixes' triggers."""
+        resumes = self.resume_after is not None
+        return {
+            **vars(self),
+            "transformer_impl": "local",
+            "batch_p2p_comm": True,
+            **self.config,
+            "num_experts": self.config.get("num_moe_experts"),
+            "dist_ckpt_optim_fully_reshardable": self.resume_in_another_layout,
+            "save": resumes,
+            "load": resumes,
+        }

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 import numpy
+from numpy.typing import NDArray
 
 TOLERANCES = (1e-4, 1e-3)  # relative, for a whole tensor: at the first step, and later
 MOST_NAMED = 4
 
 
+class Values(NamedTuple):
+    """A rank's part of a whole tensor."""
+
+    key: str
+    indices: NDArray[numpy.int64]  # in the flattened whole
+    values: NDArray[numpy.float64]
+
+
 class Step(NamedTuple):
     losses: list[tuple[float, int]]  # of each micro batch: the sum, and the tokens
-    gradients: list[Any]  # the key of a whole tensor, places in it, and their values
+    gradients: list[Values]
     norm: float
-    weights: list[Any]
+    weights: list[Values]
 
 
 class Record(NamedTuple):
@@ -47,19 +56,21 @@ def _differences(seen: Sequence[Step], right: Step, tolerance: float) -> Iterato
     yield from _tensors("value", [step.weights for step in seen], right.weights, tolerance)
 
 
-def _tensors(what: str, ranks: list[Any], right: list[Any], tolerance: float) -> Iterator[str]:
-    wholes: dict[str, Any] = {}
-    for key, places, values in right:
-        size = 1 + max(p.max() for k, p, _ in right if k == key)
-        wholes.setdefault(key, numpy.zeros(size))[places] = values
+def _tensors(
+    what: str, ranks: list[list[Values]], right: list[Values], tolerance: float
+) -> Iterator[str]:
+    wholes: dict[str, NDArray[numpy.float64]] = {}
+    for key, indices, values in right:
+        size = 1 + max(part.indices.max() for part in right if part.key == key)
+        wholes.setdefault(key, numpy.zeros(size))[indices] = values
     # A tensor that is zero but for rounding, as a key's bias, is measured against the others.
     floor = 1e-3 * max(numpy.linalg.norm(whole) for whole in wholes.values())
     unseen = {key: numpy.ones(len(whole), bool) for key, whole in wholes.items()}
     worst: dict[str, tuple[float, int]] = {}
     for rank, pieces in enumerate(ranks):
-        for key, places, values in pieces:
-            unseen[key][places] = False
-            error = numpy.linalg.norm(values - wholes[key][places])
+        for key, indices, values in pieces:
+            unseen[key][indices] = False
+            error = numpy.linalg.norm(values - wholes[key][indices])
             error /= max(numpy.linalg.norm(wholes[key]), floor)
             if not error <= tolerance:
                 worst[key] = max(

@@ -5,14 +5,16 @@ Its own norm refuses sequence parallelism, and its own attention context paralle
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from torch import Tensor
 
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer import TransformerConfig
 
 
-def norm(cls: Any, config: Any, hidden_size: int, eps: float = 1e-5, **unused: Any) -> Any:
+def norm(
+    cls: type, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **unused: object
+) -> torch.nn.Module:
     kind = torch.nn.RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm
     layer = kind(hidden_size, eps)
     for parameter in layer.parameters():
@@ -20,20 +22,22 @@ def norm(cls: Any, config: Any, hidden_size: int, eps: float = 1e-5, **unused: A
     return layer
 
 
-def positions_of(rank: int, ranks: int, length: int) -> Any:
+def positions_of(rank: int, ranks: int, length: int) -> Tensor:
     """A context-parallel rank has one chunk from each end of the sequence."""
     chunks = torch.arange(length, device=torch.cuda.current_device()).view(2 * ranks, -1)
     return chunks[[rank, 2 * ranks - 1 - rank]].flatten()
 
 
-class Attention(torch.nn.Module):  # type: ignore[misc]
+class Attention(torch.nn.Module):
     """Causal attention of this rank's queries over the keys and values of all CP ranks."""
 
-    def __init__(self, *args: Any, softmax_scale: float | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: object, softmax_scale: float | None = None, **kwargs: object) -> None:
         super().__init__()
         self.scale = softmax_scale
 
-    def forward(self, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *args: object, **kwargs: object
+    ) -> Tensor:
         group = parallel_state.get_context_parallel_group()
         key, value = (
             tensor_parallel.gather_from_sequence_parallel_region(each.contiguous(), group=group)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Mapping
+
 from .case import Case
 
-_MOE: Case = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "add_bias_linear": False}
+_MOE = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "add_bias_linear": False}
 _FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-OPTIONS: dict[str, Case] = {
+OPTIONS: dict[str, Mapping[str, object]] = {
     "tp": {"tensor_model_parallel_size": 2},
     "sp": {"tensor_model_parallel_size": 2, "sequence_parallel": True},
     "pp": {"pipeline_model_parallel_size": 2},
@@ -74,6 +76,8 @@ def case_of(name: str) -> Case:
     chosen = set(name.split("+")) - {""}
     if chosen - OPTIONS.keys():
         raise KeyError(f"{name} has options other than {', '.join(OPTIONS)}")
-    return {
-        k: v for option, fields in OPTIONS.items() if option in chosen for k, v in fields.items()
-    }
+    case = Case()
+    for option, settings in OPTIONS.items():
+        if option in chosen:
+            case = case.with_(**settings)
+    return case

@@ -12,14 +12,18 @@ from mcore_fixes import projects
 from mcore_fixes.fixes.checkpoint.checkpoint_writer_hang.dead_writers import WRITER
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from . import weights
-from .case import Case, setting
+from .case import Case
 
 
-def _state(case: Case, models: list[Any], optimizer: Any, **loading: bool) -> Any:
-    kind = "fully_reshardable" if setting(case, "resume_in_another_layout") else "dp_reshardable"
+def _state(
+    case: Case, models: list[DistributedDataParallel], optimizer: MegatronOptimizer, **loading: bool
+) -> dict[str, object]:
+    kind = "fully_reshardable" if case.resume_in_another_layout else "dp_reshardable"
     if not hasattr(DistributedOptimizer, f"sharded_param_state_{kind}"):  # 0.14
         kind = "fully_sharded_model_space"
     metadata = {**weights.metadata(), "distrib_optim_sharding_type": kind}
@@ -39,7 +43,9 @@ def start_manager() -> None:
         vars(importlib.import_module(WRITER))["_results_queue"] = queue
 
 
-def save(case: Case, models: list[Any], optimizer: Any, folder: str) -> None:
+def save(
+    case: Case, models: list[DistributedDataParallel], optimizer: MegatronOptimizer, folder: str
+) -> None:
     start_manager()
     state = _state(case, models, optimizer)
     # The step count of torch's Adam. On torch 2.16, 0.21 cannot unpickle a tensor there.
@@ -48,8 +54,10 @@ def save(case: Case, models: list[Any], optimizer: Any, folder: str) -> None:
     torch.distributed.barrier()
 
 
-def load(case: Case, models: list[Any], optimizer: Any, folder: str) -> None:
-    loaded = dist_checkpointing.load(_state(case, models, optimizer, is_loading=True), folder)
+def load(
+    case: Case, models: list[DistributedDataParallel], optimizer: MegatronOptimizer, folder: str
+) -> None:
+    loaded: Any = dist_checkpointing.load(_state(case, models, optimizer, is_loading=True), folder)
     for index, model in enumerate(models):
         weights.bare(model).load_state_dict(loaded[f"chunk{index}"])
     for part in optimizer.chained_optimizers:
@@ -59,11 +67,11 @@ def load(case: Case, models: list[Any], optimizer: Any, folder: str) -> None:
         optimizer.load_state_dict(loaded["optimizer"])
 
 
-def _tolerate_steps(optimizer: Any) -> None:
+def _tolerate_steps(optimizer: MegatronOptimizer) -> None:
     """torch's Adam counts steps by parameter, which the reshardable format does not expect."""
     set_states = optimizer._set_main_param_and_optimizer_states
 
-    def with_own_step(parameter: Any, tensors: Any) -> None:
+    def with_own_step(parameter: torch.Tensor, tensors: dict[str, torch.Tensor]) -> None:
         own = optimizer._get_main_param_and_optimizer_states(parameter)
         set_states(parameter, {**{k: v for k, v in own.items() if k == "step"}, **tensors})
 

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Iterator
 
 import torch
+from torch import Tensor
 
 from mcore_fixes.engine import registry
 from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from . import layers, resuming, weights
 from .building import build
-from .case import Case, resumed_as, setting
-from .compare import Record, Step
+from .case import Case
+from .compare import Record, Step, Values
 
 STEPS = 3
 
 
-def batches(case: Case, step: int) -> Iterator[tuple[Any, ...]]:
+def batches(case: Case, step: int) -> Iterator[tuple[Tensor, ...]]:
     """This rank's part of a global batch that depends on no layout."""
-    replicas, count = setting(case, "data_parallel_size"), setting(case, "num_microbatches")
-    shape = count, replicas, setting(case, "micro_batch_size"), setting(case, "seq_length")
+    replicas, count = case.data_parallel_size, case.num_microbatches
+    shape = count, replicas, case.micro_batch_size, case.seq_length
     generator = torch.Generator().manual_seed(step)
-    tokens, labels = torch.randint(setting(case, "vocab_size"), (2, *shape), generator=generator)
-    mask = torch.rand(shape, generator=generator) < (0.7 if setting(case, "uneven_masks") else 2)
-    if setting(case, "empty_masks"):
+    tokens, labels = torch.randint(case.vocab_size, (2, *shape), generator=generator)
+    mask = torch.rand(shape, generator=generator) < (0.7 if case.uneven_masks else 2)
+    if case.empty_masks:
         in_order = mask.flatten(0, 1)
         in_order[0] = in_order[1, :, shape[-1] // 4 : -shape[-1] // 4] = False
     group = parallel_state.get_context_parallel_group()
@@ -37,10 +40,10 @@ def batches(case: Case, step: int) -> Iterator[tuple[Any, ...]]:
         yield (*(each[:, own].contiguous() for each in mine), own.repeat(shape[2], 1))
 
 
-def forward(data: Iterator[Any], model: Any) -> Any:
+def forward(data: Iterator[tuple[Tensor, ...]], model: DistributedDataParallel) -> object:
     tokens, labels, mask, positions = next(data)
 
-    def loss(losses: Any) -> Any:
+    def loss(losses: Tensor) -> object:
         total, count = (losses.float() * mask).sum(), mask.sum().int()
         return total, count, (total.item(), count.item())
 
@@ -48,7 +51,10 @@ def forward(data: Iterator[Any], model: Any) -> Any:
     return model(tokens, positions, future, labels=labels, loss_mask=mask.float()), loss
 
 
-def forward_and_backward(case: Case, models: list[Any], optimizer: Any, step: int) -> Any:
+def forward_and_backward(
+    case: Case, models: list[DistributedDataParallel], optimizer: MegatronOptimizer, step: int
+) -> list[tuple[float, int]]:
+    """Returns the summed loss and the number of tokens of each microbatch."""
     for model in models:
         model.zero_grad_buffer()
     optimizer.zero_grad()
@@ -56,21 +62,21 @@ def forward_and_backward(case: Case, models: list[Any], optimizer: Any, step: in
         forward_step_func=forward,
         data_iterator=[batches(case, step) for _ in models],
         model=models,
-        num_microbatches=setting(case, "num_microbatches"),
-        seq_length=setting(case, "seq_length"),
-        micro_batch_size=setting(case, "micro_batch_size"),
+        num_microbatches=case.num_microbatches,
+        seq_length=case.seq_length,
+        micro_batch_size=case.micro_batch_size,
     )
 
 
-def _values(piece: weights.Piece, tensor: Any, valid: range | None = None) -> Any:
+def _values(piece: weights.Piece, tensor: Tensor, valid: range | None = None) -> Values:
     own = (
         slice(None) if valid is None else (valid.start <= piece.local) & (piece.local < valid.stop)
     )
     values = tensor.detach().flatten().cpu()[piece.local[own]]
-    return piece.key, piece.in_whole[own].numpy(), values.double().numpy()
+    return Values(piece.key, piece.in_whole[own].numpy(), values.double().numpy())
 
 
-def _reduced_range(optimizer: Any, parameter: Any) -> range | None:
+def _reduced_range(optimizer: MegatronOptimizer, parameter: Tensor) -> range | None:
     """The distributed optimizer reduces only a rank's own range of each gradient."""
     parts = [each for each in optimizer.chained_optimizers if hasattr(each, "model_param_gbuf_map")]
     for part in parts:
@@ -84,9 +90,9 @@ def train(case: Case, folder: str) -> Record:
     models, optimizer = build(case)
     steps = []
     for step in range(STEPS):
-        if step == setting(case, "resume_after"):
+        if step == case.resume_after:
             resuming.save(case, models, optimizer, folder)
-            case = resumed_as(case)
+            case = case.after_resuming()
             parallel_state.destroy_model_parallel()
             models, optimizer = build(case)
             # torch's Adam has no state to load into until it has taken a step.
@@ -100,8 +106,8 @@ def train(case: Case, folder: str) -> Record:
             for piece in pieces
             if piece.tensor.requires_grad
         ]
-        norm = optimizer.step()[1]
-        if setting(case, "overlap_param_gather"):
+        _, norm, _ = optimizer.step()
+        if case.config.get("overlap_param_gather"):
             for model in models:
                 model.start_param_sync(force_sync=True)
         updated = [_values(piece, piece.tensor) for piece in pieces]

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
 
 import torch
+from torch import Tensor
 
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.models.gpt import GPTModel
 from megatron.core.utils import get_attr_wrapped_model
 
 
@@ -18,20 +20,20 @@ class Piece(NamedTuple):
 
     key: str
     size: int  # of the whole
-    tensor: Any
-    local: Any
-    in_whole: Any
+    tensor: Tensor
+    local: Tensor
+    in_whole: Tensor
 
 
-def bare(model: Any) -> Any:
+def bare(model: torch.nn.Module) -> GPTModel:
     return get_attr_wrapped_model(model, "decoder", return_model_obj=True)
 
 
-def metadata() -> dict[str, Any]:
+def metadata() -> dict[str, object]:
     return {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
 
 
-def pieces_of(model: Any) -> Iterator[Piece]:
+def pieces_of(model: GPTModel) -> Iterator[Piece]:
     """By the model's own description for checkpoints."""
     tensors = {
         each.data_ptr(): each
@@ -49,14 +51,14 @@ def pieces_of(model: Any) -> Iterator[Piece]:
                 yield from (_piece(part, tensor, part.data) for part in nested_values(parts))
 
 
-def _piece(shard: Any, tensor: Any, numbered: Any) -> Piece:
+def _piece(shard: ShardedTensor, tensor: Tensor, numbered: Tensor) -> Piece:
     whole = torch.arange(torch.Size(shard.global_shape).numel()).view(shard.global_shape)
     sizes = (1,) * shard.prepend_axis_num + tuple(shard.local_shape)
     own = whole[tuple(slice(start, start + n) for start, n in zip(shard.global_offset, sizes))]
     return Piece(shard.key, whole.numel(), tensor, numbered.flatten(), own.flatten())
 
 
-def seed(model: Any) -> None:
+def seed(model: GPTModel) -> None:
     for piece in pieces_of(model):
         generator = torch.Generator().manual_seed(zlib.crc32(piece.key.encode()))
         whole = 0.3 * torch.randn(piece.size, generator=generator) + ("norm" in piece.key)
