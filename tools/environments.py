@@ -100,9 +100,9 @@ BASES = {
     "2.13.0": Base("3.12", f"torch==2.13.0 {_SMALL}"),
 }
 CI_TORCHES = list(BASES)[:3]
-# Faults that do not show on torch 2.8, with a torch on which they do.
+# Bugs that do not show on torch 2.8, with a torch on which they do.
 NEWER_TORCH = {"fake-backend-options": "2.13.0"}
-# Faults that need another release of some package than the bases have.
+# Bugs that need another release of some package than the bases have.
 AHEAD = {"dataset-index-overflow": ("numpy==2.2.6",)}
 
 

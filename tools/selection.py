@@ -85,7 +85,7 @@ def report(chosen: Iterable[Batch], problems_of: Callable[[Batch], list[str]]) -
 
 
 def for_ci() -> list[Batch]:
-    """Each fix on one release that has its fault and its patch, in few batches."""
+    """Each fix on one release that has its bug and its patch, in few batches."""
     left = list(registry.fixes().values())
     chosen: list[Batch] = []
 

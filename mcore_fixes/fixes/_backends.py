@@ -18,7 +18,9 @@ def is_gloo(group: ProcessGroup | None, tensor: Tensor) -> bool:
     """Whether the group sends that tensor over gloo."""
     import torch.distributed as dist
 
-    if group == dist.GroupMember.NON_GROUP_MEMBER or not dist.is_initialized():
+    if group == dist.GroupMember.NON_GROUP_MEMBER:  # type: ignore[comparison-overlap]
+        return False
+    if not dist.is_initialized():
         return False
     backend = str(dist.get_backend(group)).replace("undefined", "cpu:gloo")  # torch's default
     return backend == "gloo" or f"{tensor.device.type}:gloo" in backend

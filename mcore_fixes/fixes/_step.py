@@ -67,6 +67,7 @@ class Step(NamedTuple):
             "current_microbatch": None,
         }
         given = self.arguments.by_name()
-        loss: Tensor
-        loss, _ = self.function(**{name: replacements.get(name, given[name]) for name in given})
+        arguments = {name: replacements.get(name, given[name]) for name in given}
+        loss_and_num_tokens: tuple[Tensor, Tensor] = self.function(**arguments)
+        loss, _ = loss_and_num_tokens
         return loss

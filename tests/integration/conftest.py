@@ -17,7 +17,7 @@ def last_json(done):
 
 @pytest.fixture(scope="session")
 def affected():
-    """A release that has many of the faults."""
+    """A release that has many of the bugs."""
     return setup_of("megatron-core", "0.16.1")
 
 

@@ -6,7 +6,7 @@ from mcore_fixes.engine import registry
 from tools import sweep
 from tools.environments import setup_of
 
-# Each with the fixes that it needs, on the releases that have their faults.
+# Each with the fixes that it needs, on the releases that have their bugs.
 AGREEING = {
     "tp+pp+swiglu+gqa+qk-norm+selective": [],
     "vpp+dp+uneven": ["pipeline-order"],

@@ -41,11 +41,11 @@ def wrap_getitem(original: Function) -> Function:
         clean_mask = _get_clean_mask_if_cache_was_used(self, idx, sample)
         if clean_mask is None:
             return sample
-        is_spoiled = not clean_mask.equal(self.cached_loss_mask)
+        is_spoiled = not clean_mask.equal(self.cached_loss_mask)  # type: ignore[arg-type]
         # The cache gets a new mask even if this one is unspoiled, because the sample holds it.
         may_replace = should_fix(ID, MESSAGE) if is_spoiled else is_on(ID)
         if may_replace:
-            self.cached_loss_mask = clean_mask.clone()
+            self.cached_loss_mask = clean_mask.clone()  # type: ignore[assignment]
         return sample
 
     return __getitem__

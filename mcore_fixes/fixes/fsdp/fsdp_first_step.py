@@ -73,7 +73,9 @@ def wrap(original: Function) -> Function:
 
 
 def _step_without_effect(groups: list[dict[str, Any]], step: Function) -> None:
-    saved = [{n: group[n] for n in ("lr", "weight_decay") if n in group} for group in groups]
+    saved: list[dict[str, float]] = [
+        {n: group[n] for n in ("lr", "weight_decay") if n in group} for group in groups
+    ]
     for group, settings in zip(groups, saved):
         group.update({name: 0 * value for name, value in settings.items()})
     try:

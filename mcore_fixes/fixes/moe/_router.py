@@ -92,7 +92,7 @@ def copy_for_probe(router: TopKRouter, tp_cp_size: int, dp_size: int = 1) -> Any
         moe_router_aux_loss_fusion=False,
     )
     counters = {
-        "global_tokens_per_expert": torch.zeros(router.num_experts, device="cpu"),
+        "global_tokens_per_expert": torch.zeros(_num_experts(router), device="cpu"),
         "ga_steps": torch.zeros((), device="cpu"),
     }
     twin = object.__new__(type(router))
@@ -114,9 +114,15 @@ def make_even_inputs(router: TopKRouter, num_tokens: int) -> RouterInputs:
     """Inputs whose balancing loss, summed over the ranks, is 1."""
     import torch
 
-    scores = torch.full((num_tokens, router.num_experts), 1 / router.num_experts, device="cpu")
-    is_chosen = torch.arange(router.num_experts, device="cpu") < router.topk
+    num_experts = _num_experts(router)
+    scores = torch.full((num_tokens, num_experts), 1 / num_experts, device="cpu")
+    is_chosen = torch.arange(num_experts, device="cpu") < router.topk
     return RouterInputs(scores, scores, is_chosen.repeat(num_tokens, 1))
+
+
+def _num_experts(router: TopKRouter) -> int:
+    assert router.num_experts is not None
+    return router.num_experts
 
 
 def may_use(router: TopKRouter, aux_loss_type: str) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from fractions import Fraction
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ...engine.gate import (
     is_on,
@@ -85,7 +85,7 @@ def wrap_loss(original: Function) -> Function:
         if not _should_correct(missing_factor, assumes_equal_sizes):
             return original(self, *args, **kwargs)
 
-        prober.routed_before = self.global_tokens_per_expert.double().sum()
+        prober.routed_before = _count_routed_tokens(self)
         prober.missing_factor = missing_factor
         prober.assumes_equal_sizes = assumes_equal_sizes
         prober.is_padded = is_padded
@@ -167,7 +167,7 @@ def wrap_attach(original: Function) -> Function:
         if prober is None or prober.routed_before is None or probing.is_running:
             return original(self, *args, **kwargs)
         arguments = Arguments(names, args, kwargs)
-        routed = self.global_tokens_per_expert.double().sum()
+        routed = _count_routed_tokens(self)
         tokens_now = ((routed - prober.routed_before) / self.topk).clamp(min=1)
         tokens_so_far = (routed / self.topk).clamp(min=1)
 
@@ -177,7 +177,9 @@ def wrap_attach(original: Function) -> Function:
         if prober.assumes_equal_sizes:
             unpadded = len(arguments.get("activation")) * self.tp_dp_cp_group.size()
             assumed = tokens_now if prober.is_padded else unpadded
-            ratio = (self.ga_steps * assumed * assumed / (tokens_so_far * tokens_now)).float()
+            ratio = (
+                cast("Tensor", self.ga_steps) * assumed * assumed / (tokens_so_far * tokens_now)
+            ).float()
             if self.calculate_per_token_loss:
                 factor = (tokens_now / assumed * factor).float()
         if takes_num_tokens and self.calculate_per_token_loss:
@@ -189,6 +191,10 @@ def wrap_attach(original: Function) -> Function:
         return arguments.pass_to(partial(original, self))
 
     return attach
+
+
+def _count_routed_tokens(router: TopKRouter) -> Tensor:
+    return cast("Tensor", router.global_tokens_per_expert).double().sum()
 
 
 FIX = Fix(

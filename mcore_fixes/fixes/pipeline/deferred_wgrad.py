@@ -16,6 +16,7 @@ from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM, SCHEDULES
 
 if TYPE_CHECKING:
+    from megatron.core import ModelParallelConfig
     from megatron.core.models.gpt import GPTModel
     from megatron.core.transformer import TransformerConfig
 
@@ -37,7 +38,7 @@ CHANGES = "_mcore_fixes_deferral_changes"  # the model's attribute, during a ste
 class Changes:
     """What we have changed for one step, and have to undo once the deferred gradient is in."""
 
-    configs_turned_off: list[TransformerConfig] = field(default_factory=list)
+    configs_turned_off: list[ModelParallelConfig] = field(default_factory=list)
     held_bucket: object = None
 
 
@@ -90,13 +91,15 @@ def wrap_end_of_step(original: Function) -> Function:
 
 
 @never_raises(ID)
-def _find_configs_if_mtp(config: TransformerConfig, gpt_model: GPTModel) -> list[TransformerConfig]:
+def _find_configs_if_mtp(
+    config: TransformerConfig, gpt_model: GPTModel
+) -> list[ModelParallelConfig]:
     if not getattr(config, "mtp_num_layers", None):
         return []
     return [config, gpt_model.output_layer.config]
 
 
-def _set_deferral(configs: list[TransformerConfig], value: bool) -> None:
+def _set_deferral(configs: list[ModelParallelConfig], value: bool) -> None:
     for config in configs:
         config.defer_embedding_wgrad_compute = value
 

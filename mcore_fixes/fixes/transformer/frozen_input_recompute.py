@@ -145,7 +145,8 @@ def _find_modules_behind(function: Function) -> list[Module]:
     else:
         captured = {"self": getattr(function, "__self__", function)}
     owner: Any = captured.get("self")
-    if not isinstance(owner, torch.nn.Module):
+    is_module = isinstance(owner, torch.nn.Module)
+    if not is_module:
         return []
     if "start" in captured and "end" in captured and hasattr(owner, "layers"):
         return list(owner.layers[captured["start"] : captured["end"]])

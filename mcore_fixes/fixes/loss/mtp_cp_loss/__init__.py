@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from ....engine.gate import never_raises, should_fix
 from ....fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, NotNeeded, Releases, Target, When
@@ -133,9 +133,8 @@ def _count_targets(call: Call) -> list[Tensor]:
         options["cp_layout"] = call.config.attention_cp_layout
 
     def roll(tensor: Tensor) -> Tensor:
-        rolled: Tensor
         rolled, _ = sys.modules[call.function.__module__].roll_tensor(tensor, **options)
-        return rolled
+        return cast("Tensor", rolled)
 
     labels, loss_mask = call.arguments.get("labels"), call.arguments.get("loss_mask")
     if loss_mask is None:

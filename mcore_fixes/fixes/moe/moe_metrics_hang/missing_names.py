@@ -63,7 +63,7 @@ def _share_losses() -> list[Any]:
         return []
     store, tracker = pipeline_store(), _get_tracker()
     if tracker:
-        group_names = {group: name for name, group in _get_groups().items()}
+        group_names: dict[object, str] = {group: name for name, group in _get_groups().items()}
         losses = [
             (name, len(entry["values"]), group_names.get(entry.get("reduce_group")))
             for name, entry in tracker.items()

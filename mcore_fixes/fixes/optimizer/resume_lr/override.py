@@ -32,7 +32,7 @@ def wrap_scheduler(original: Function) -> Function:
 
 @never_raises(ID)
 def _note_override(scheduler: OptimizerParamScheduler) -> None:
-    _tell_optimizers(scheduler.optimizer, scheduler.override_opt_param_scheduler)
+    _tell_optimizers(scheduler.optimizer, bool(scheduler.override_opt_param_scheduler))
 
 
 def _tell_optimizers(optimizer: object, is_overridden: bool) -> None:
