@@ -32,8 +32,10 @@ class Digests:
         """Without this hook, pytest would not explain an assertion that holds."""
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_assertrepr_compare(self, left: object, right: object) -> None:
-        self._note([left, right])
+    def pytest_assertrepr_compare(self, op: str, left: object, right: object) -> None:
+        # A plugin and a patch word their errors differently, so only the part that is asked for.
+        is_search_in_text = op in ("in", "not in") and isinstance(right, str)
+        self._note([left] if is_search_in_text else [left, right])
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None, Any, None]:

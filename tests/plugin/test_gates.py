@@ -37,7 +37,8 @@ def test_summary_and_groups(core):
     assert (done.returncode, done.stderr) == (0, "")
     summary, off, active = done.stdout.split("\n\n")
     count = len(registry.fixes()) - 1
-    assert summary.endswith(f"megatron-core 0.16.1\n0 failed, {count} off, 1 active, 0 not needed")
+    assert "megatron-core 0.16.1" in summary
+    assert summary.endswith(f"\n0 failed, {count} off, 1 active, 0 not needed")
     assert active.split() == [
         *["Active,", "for", "a", "bug", "that", "this", "release", "has", "(1):"],
         FIX,

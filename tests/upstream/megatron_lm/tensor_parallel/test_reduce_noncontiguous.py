@@ -60,4 +60,5 @@ class TestReduceNoncontiguous:
     def test_makes_no_needless_copy(self, tp, layout):
         Utils.initialize_model_parallel(tp, 1)
         tensor = LAYOUTS[layout](values(1))
-        assert reduce_from_tensor_model_parallel_region(tensor).data_ptr() == tensor.data_ptr()
+        reduced = reduce_from_tensor_model_parallel_region(tensor)
+        assert reduced.data_ptr() - tensor.data_ptr() == 0

@@ -35,5 +35,5 @@ class TestMTPPackedTargets:
         for shift in (1, 2):
             tokens, total = mtp.roll_tensor(tokens, cp_group=group, packed_seq_params=packing)
             assert tokens.tolist() == own_part(shift).tolist()
-            assert total == tokens.sum() or not tokens.any()
+            assert int(total) == int(tokens.sum()) or not tokens.any()
         assert packing.cu_seqlens_q is unpadded
