@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
+import time
 from contextlib import ExitStack
 from typing import Iterator, NamedTuple, Sequence
 
@@ -87,10 +88,11 @@ def _prove(case: Case, hosts: list[Host], placement: Placement, deadline: float)
     if reproducer.ranks > placement.most_ranks:
         return row._replace(note=f"It needs {reproducer.ranks} ranks. Give torchrun more.")
     if placement.backend == "gloo" and reproducer.deadline:
-        deadline = min(deadline, reproducer.deadline)
-    for host in hosts:
-        host.start_running(reproducer.ranks, deadline)
-    without, with_fix = (placement.share(host.wait_for_results(deadline)) for host in hosts)
+        without, with_fix = _run_expecting_a_hang(hosts, reproducer, placement, deadline)
+    else:
+        for host in hosts:
+            host.start_running(reproducer.ranks, deadline)
+        without, with_fix = (placement.share(host.wait_for_results(deadline)) for host in hosts)
 
     verdict = verdict_of(without, with_fix, reproducer.right)
     states_with_plugin = [each.content.state for each in loaded_with]
@@ -101,6 +103,21 @@ def _prove(case: Case, hosts: list[Host], placement: Placement, deadline: float)
         with_fix=_describe(with_fix),
         note=" ".join(filter(None, notes)),
     )
+
+
+def _run_expecting_a_hang(
+    hosts: list[Host], reproducer: Loaded, placement: Placement, deadline: float
+) -> tuple[list[Result], list[Result]]:
+    """The reproducer's short deadline saves time, but on a busy machine it would prove nothing."""
+    without_plugin, with_plugin = hosts
+    start = time.monotonic()
+    with_plugin.start_running(reproducer.ranks, deadline)
+    with_fix = placement.share(with_plugin.wait_for_results(deadline))
+    slowest = max(placement.share([time.monotonic() - start]))
+    if reproducer.deadline and slowest < reproducer.deadline / 2:
+        deadline = min(deadline, reproducer.deadline)
+    without_plugin.start_running(reproducer.ranks, deadline)
+    return placement.share(without_plugin.wait_for_results(deadline)), with_fix
 
 
 def _verdict_if_not_loaded(case: Case, result: Result) -> str:

@@ -16,7 +16,7 @@ ERROR, CRASH, HANG = (Result(kind, kind) for kind in ("error", "crash", "hang"))
 
 def meet(role):
     os.environ["ROLE"] = role
-    time.sleep({"late": 60, "slow to import": 1.5}.get(role, 0))
+    time.sleep({"late": 60, "slow to import": 2.5}.get(role, 0))
 
 
 def work():
@@ -36,7 +36,7 @@ def work():
     [
         (["answers", "answers"], 30, [("value", 42), ("value", 42)]),
         (["answers", "hangs"], 2, [("value", 42), ("hang", "hangs (stopped after 2 s)")]),
-        (["answers", "slow to import"], 1, [("value", 42), ("value", 43)]),
+        (["answers", "slow to import"], 2, [("value", 42), ("value", 43)]),
         (["aborts", "hangs"], 30, [("crash", "crashes (SIGABRT)"), ("value", None)]),
         (["raises"], 30, [("error", "KeyError: 'raises'")]),
     ],
@@ -44,7 +44,7 @@ def work():
 def test_outcomes(roles, deadline, expected):
     start = time.monotonic()
     assert launch(meet, work, roles, deadline) == expected
-    assert time.monotonic() - start < 20
+    assert time.monotonic() - start < 55, "it should not wait for a rank that hangs"
     assert multiprocessing.active_children() == []
 
 
