@@ -19,7 +19,8 @@ ROUNDS = 30
 # Two whole imports differ by far more than 1%, so these time our part inside one. What torch and
 # Megatron load in any case is loaded first, and counted as theirs.
 SHARED = """
-import time
+import gc, time
+gc.set_threshold(700)  # Python's default, which the environments here raise
 start = time.perf_counter()
 import dataclasses, hashlib, importlib.metadata, inspect, logging, pathlib, pkgutil
 import contextvars, fractions, packaging.version

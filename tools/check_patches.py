@@ -55,7 +55,8 @@ def as_released(tree: patching.Tree, version: str) -> list[Patch]:
     return [patch for patch in superseded if patch.path.parent.name == version]
 
 
-def applying_problems(source: Path) -> Iterator[str]:
+def applying_problems(source: Path, with_subsets: bool = True) -> Iterator[str]:
+    """The subsets are each patch alone, and all but each one."""
     entries = [entry for entry in survey(source) if entry.state != patching.NOT_NEEDED]
     for entry in entries:
         if entry.state != patching.NOT_APPLIED:
@@ -65,7 +66,9 @@ def applying_problems(source: Path) -> Iterator[str]:
     tree = entries[0].tree
     good = [entry.patch for entry in entries if entry.patch and entry.state == patching.NOT_APPLIED]
     subsets = [good, *(as_released(tree, version) for version in OUR_RELEASES)]
-    subsets += [[patch] for patch in good] + [[p for p in good if p != patch] for patch in good]
+    if with_subsets:
+        subsets += [[patch] for patch in good]
+        subsets += [[p for p in good if p != patch] for patch in good]
     for subset in subsets:
         patches = [patch for patch in tree.patches if patch in subset]
         try:

@@ -24,6 +24,8 @@ from mcore_fixes.releases import TESTED, Release
 
 ROOT = Path(__file__).parents[1]
 ENVS = ROOT / ".envs"
+# Most of the tests' time goes into importing torch, and much of that into collecting garbage.
+RARE_COLLECTIONS = "import gc; gc.set_threshold(1_000_000)\n"
 
 
 class Base(NamedTuple):
@@ -41,6 +43,9 @@ class Base(NamedTuple):
             ["venv", "--clear", "--python", self.python, folder],
             ["pip", "install", "--python", python, *packages],
         )
+        [site_packages] = folder.glob("lib/*/site-packages")
+        if not (site_packages / "rare_collections.pth").exists():
+            (site_packages / "rare_collections.pth").write_text(RARE_COLLECTIONS)
         return python
 
 

@@ -4,6 +4,7 @@ Megatron is imported once, with every fix off. Each test forks its ranks from th
 plugin on in them at the moment of its choice.
 """
 
+import importlib
 import logging
 import os
 import tempfile
@@ -13,6 +14,7 @@ os.environ.update(MCORE_FIXES_DISABLE="all", CUDA_VISIBLE_DEVICES="", OMP_NUM_TH
 os.environ.update(TORCH_GLOO_LAZY_INIT="1")
 
 import pytest
+import torch
 
 from mcore_fixes import projects, verify
 from mcore_fixes.engine import hooks, registry
@@ -31,6 +33,14 @@ CASES = [
     if worker.load(fix.id, project).kind == "value"
 ]
 each_case = pytest.mark.parametrize("fix, project", CASES, ids=[fix.id for fix, _ in CASES])
+
+
+@pytest.fixture(scope="session")
+def warm_compiler():
+    """The first compilation takes seconds, which each forked rank would spend again."""
+    weight = torch.ones(2, requires_grad=True)
+    torch.compile(lambda x: (x * x).sum(), backend="aot_eager")(weight)
+    importlib.import_module("torch._inductor.compile_fx")
 
 
 class Log(list):

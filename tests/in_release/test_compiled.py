@@ -39,7 +39,7 @@ CALLERS = {
 
 
 @pytest.fixture(autouse=True)
-def no_inductor(monkeypatch):
+def no_inductor(monkeypatch, warm_compiler):
     """Megatron's own fused functions would be compiled to C++."""
     monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")  # a plain constant
     # Upstream changes the expert bias's dtype here, which cannot be traced.

@@ -28,7 +28,7 @@ def error_of(function, *args):
     return None
 
 
-def test_fix_holds_in_a_full_compiled_graph_and_logs_once():
+def test_fix_holds_in_a_full_compiled_graph_and_logs_once(warm_compiler):
     def work():
         logged = import_plugin()
         reduce = tensor_parallel.mappings._reduce
@@ -48,7 +48,7 @@ def test_fix_holds_in_a_full_compiled_graph_and_logs_once():
     assert on_ranks(work) == [(right, right, is_faulty, is_faulty)] * 2
 
 
-def test_compiled_exchange_of_messages_gains_no_graph_break():
+def test_compiled_exchange_of_messages_gains_no_graph_break(warm_compiler):
     def exchange(tensor):
         received, peer = torch.zeros_like(tensor), 1 - dist.get_rank()
         pair = [dist.P2POp(dist.isend, tensor, peer), dist.P2POp(dist.irecv, received, peer)]

@@ -35,6 +35,7 @@ def test_rehearsal_on_gloo(affected, tmp_path):
     assert "'verdict': 'cured'" in done.stdout and done.stdout.endswith("1 passed, 0 failed\n")
 
 
+@pytest.mark.beyond_ci
 def test_deadline_stops_the_run(affected, tmp_path):
     done = affected.run("-m", "tools.gpu", "--rehearse", "--logs", tmp_path, "--deadline", "3")
     assert done.returncode == 1 and "not finished by the deadline" in done.stdout

@@ -33,17 +33,13 @@ def test_right_run_keeps_every_bit_and_gains_no_operation(version):
     ],
 )
 def test_nemo_trains_with_the_settings_that_hung(version, tp, fix_id):
-    def fit(*arguments):
-        return setup_of("nemo-toolkit", version).run(
-            "tests/integration/jobs/nemo_fit.py", tp, *arguments
-        )
+    done = setup_of("nemo-toolkit", version).run("tests/integration/jobs/nemo_fit.py", tp)
+    outcomes = last_json(done)
+    assert ["crash", "crashes (SIGABRT)"] in outcomes["broken"]
+    while_broken = done.stdout.split("=== broken")[1].split("=== cured")[0]
+    assert "sanity check started" in while_broken and "sanity check ended" not in while_broken
 
-    broken = fit(2)
-    assert ["crash", "crashes (SIGABRT)"] in last_json(broken)
-    assert "sanity check started" in broken.stdout and "sanity check ended" not in broken.stdout
-
-    cured = fit(2, "plugin")
-    assert f"{fix_id}: A pipeline stage produced torch.float32" in cured.stdout + cured.stderr
-    (_, losses), (_, expected) = last_json(cured)[0], last_json(fit(1))[0]
+    assert f"{fix_id}: A pipeline stage produced torch.float32" in done.stdout + done.stderr
+    (_, losses), (_, expected) = outcomes["cured"][0], outcomes["one stage"][0]
     assert expected[-1] < expected[0] - 1
     assert losses == pytest.approx(expected, abs=5e-3)

@@ -29,21 +29,43 @@ AGREEING = {
 }
 
 
+# CI takes one case of each kind of parallelism, and a resume in each direction.
+IN_CI = [
+    "tp+pp+swiglu+gqa+qk-norm+selective",
+    "vpp+dp+uneven",
+    "sp+etp1",
+    "sp+ep+etp1+alltoall+expert-bias+biases",
+    "cp+moe+mtp+untied+uneven+empty+defer",
+    "dp+dist-opt+resume",
+]
+BEYOND = pytest.mark.beyond_ci
+THE_REST = [name for name in AGREEING if name not in IN_CI]
+# The experts gain or lose an optimizer of their own.
+RESHARDING = ["sp+etp1+reshard", "dp+etp1+dist-opt+reshard"]
+
+
 def setup_for(version):
     return setup_of("megatron-core", version)
 
 
-@pytest.mark.parametrize("version", ["0.16.1", "0.21.0"])
-def test_every_step_agrees(version):
+@pytest.mark.parametrize(
+    "version, names",
+    [
+        ("0.16.1", IN_CI + RESHARDING),
+        pytest.param("0.16.1", THE_REST, marks=BEYOND),
+        pytest.param("0.21.0", list(AGREEING), marks=BEYOND),
+    ],
+)
+def test_every_step_agrees(version, names):
     with sweep.oracle(setup_for(version)) as verdict:
-        found = {name: verdict(name) for name in AGREEING}
+        found = {name: verdict(name) for name in names}
+        assert verdict("ep")["kind"] == "refused"  # one rank cannot hold two experts' ranks
     assert {name: v for name, v in found.items() if v["kind"] != "agrees"} == {}
-    for name, verdict in found.items():
-        assert sweep.false_triggers(name, verdict["hits"], version) == [], name
+    for name in found.keys() & AGREEING.keys():
+        hits = found[name]["hits"]
+        assert sweep.false_triggers(name, hits, version) == [], name
         if version == "0.16.1":
-            assert set(verdict["hits"]) == {
-                i for i in AGREEING[name] if registry.fixes()[i].observable
-            }
+            assert set(hits) == {i for i in AGREEING[name] if registry.fixes()[i].observable}
 
 
 def test_a_false_trigger_is_found():
@@ -51,27 +73,26 @@ def test_a_false_trigger_is_found():
     assert sweep.false_triggers("pp", ["pipeline-order"], "0.16.1") == ["pipeline-order"]
 
 
-def test_without_the_plugin_it_finds_each_fault_and_shrinks_one():
+def test_without_the_plugin_it_finds_a_bug_and_shrinks_the_case():
+    with sweep.oracle(setup_for("0.16.1"), MCORE_FIXES_DISABLE="all") as verdict:
+        assert "gradient of decoder.layers" in verdict("sp+etp1")["detail"]
+        assert sweep.shrunk("vpp+uneven", verdict) == "vpp"
+
+
+@BEYOND
+def test_without_the_plugin_it_finds_each_bug():
     with sweep.oracle(setup_for("0.16.1"), MCORE_FIXES_DISABLE="all") as verdict:
         for name in (name for name, needs in AGREEING.items() if needs):
             assert verdict(name)["kind"] == "differs", name
-        assert "gradient of decoder.layers" in verdict("sp+etp1")["detail"]
-        assert sweep.shrunk("vpp+dp+uneven", verdict) == "vpp"
 
 
+@BEYOND
 def test_wrong_norm_alone_is_found():
     with sweep.oracle(setup_for("0.16.1"), MCORE_FIXES_DISABLE="expert-grad-norm") as verdict:
         assert verdict("sp+ep+etp1+biases")["detail"].startswith("step 1: the gradient norm is")
-        assert verdict("ep")["kind"] == "refused"  # one rank cannot hold two experts' ranks
 
 
 def test_random_cases_are_seeded():
     first, again, other = (sweep.random_cases(seed) for seed in (1, 1, 2))
     drawn = [next(first) for _ in range(20)]
     assert drawn == [next(again) for _ in range(20)] != [next(other) for _ in range(20)]
-
-
-def test_resume_in_a_layout_in_which_the_experts_gain_or_lose_their_optimizer():
-    with sweep.oracle(setup_for("0.16.1")) as verdict:
-        for name in ("sp+etp1+reshard", "dp+etp1+dist-opt+reshard"):
-            assert verdict(name)["kind"] == "agrees", verdict(name)

@@ -18,7 +18,8 @@ def cases(in_ci, others):
 
 
 def is_verified_in_ci(batch):
-    is_usual = batch.setup == setup_for(batch.release)
+    """test_transformer_engine.py verifies megatron-core beside Transformer Engine."""
+    is_usual = batch.setup == setup_for(batch.release) and batch.subject == batch.release
     return "ci" in batch.release.marks and is_usual
 
 
@@ -51,8 +52,10 @@ def test_no_bit_changes_where_upstream_has_fixed_it():
 
 
 @pytest.mark.parametrize("release", [each for each in TESTED if "patch" in each.marks], ids=str)
-def test_patches_apply_and_revert(release):
-    assert list(check_patches.applying_problems(setup_for(release).folders()[0])) == []
+def test_patches_apply_and_revert(release, request):
+    with_subsets = request.config.getoption("--all") or release.version == "0.16.1"
+    source = setup_for(release).folders()[0]
+    assert list(check_patches.applying_problems(source, with_subsets)) == []
 
 
 def mixes():
@@ -77,30 +80,39 @@ def pytest_in(setup, *arguments, **variables):
 
 
 @pytest.mark.parametrize(
-    "version, files",
+    "version, files, keywords",
     [
-        ("0.16.1", "observing odd_input whole_kinds other_wrappers trainers_changes"),
-        ("0.16.1", "ranks compiled"),
-        ("0.15.3", "stored trainers_changes"),  # which has the bugs of the datasets too
-        ("0.17.1", "trainers_changes"),
-        ("0.11.0", "trainers_changes"),
-        ("0.9.0", "odd_input"),
+        ("0.16.1", "observing odd_input whole_kinds other_wrappers trainers_changes", ""),
+        ("0.16.1", "ranks compiled", ""),
+        # Older releases, for what only they have.
+        ("0.15.3", "stored trainers_changes", "stored or mtp_block or scale"),
+        ("0.11.0", "odd_input trainers_changes", "odd_input or per_token or logging_stage"),
         *(
-            pytest.param(version, "observing odd_input other_wrappers ranks", marks=BEYOND)
-            for version in ("0.9.0", "0.12.3", "0.21.0")
+            pytest.param(version, files, "", marks=BEYOND)
+            for versions, files in [
+                ("0.9.0 0.12.3 0.21.0", "observing odd_input other_wrappers ranks"),
+                ("0.11.0 0.15.3 0.17.1", "trainers_changes"),
+                ("0.21.0", "stored whole_kinds trainers_changes"),
+                ("0.14.0 0.19.2", "compiled trainers_changes"),
+            ]
+            for version in versions.split()
         ),
-        pytest.param("0.21.0", "stored whole_kinds trainers_changes", marks=BEYOND),
-        *(pytest.param(v, "compiled trainers_changes", marks=BEYOND) for v in ("0.14.0", "0.19.2")),
     ],
 )
-def test_plugin_beside_other_code(version, files):
+def test_plugin_beside_other_code(version, files, keywords):
     paths = (f"tests/in_release/test_{name}.py" for name in files.split())
     # Megatron's own fused functions compile slowly.
     compiler = {} if "ranks" in files or "compiled" in files else {"TORCHDYNAMO_DISABLE": "1"}
-    pytest_in(setup_of("megatron-core", version), *paths, **compiler)
+    pytest_in(setup_of("megatron-core", version), *paths, "-k", keywords, **compiler)
 
 
-def test_engine_on_the_oldest_python_and_wrapt():
-    pytest_in(
-        Setup(BASES["1.13.1"]), "tests/plugin", "-k", "not (test_docs or test_stub or thousand)"
-    )
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        "test_engine or test_check_ranks or test_package",
+        pytest.param("not (test_engine or test_check_ranks or test_package)", marks=BEYOND),
+    ],
+)
+def test_engine_on_the_oldest_python_and_wrapt(keywords):
+    chosen = f"({keywords}) and not (test_docs or test_stub or thousand)"
+    pytest_in(Setup(BASES["1.13.1"]), "tests/plugin", "-k", chosen)

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from tools.environments import ROOT, setup_of
+from mcore_fixes.engine import registry
+from tools.environments import ROOT, release, setup_of, subject
 
 from .test_verify import verify
 
@@ -17,9 +18,19 @@ def image():
     return setup_of("transformer-engine", "2.8.0")
 
 
-def test_everything_passes(image):
-    code, rows = verify(image, "--require", "transformer-engine,megatron-core,resume-lr", **NGC)
-    assert (code, {row["verdict"] for row in rows}) == (0, {"cured", "not affected"}), rows
+def test_everything_passes(image, request):
+    with_its_layers = [
+        fix.id
+        for fix in registry.fixes().values()
+        if subject(fix, release("transformer-engine==2.8.0"))
+    ]
+    named = [] if request.config.getoption("--all") else with_its_layers
+    required = "transformer-engine,megatron-core,resume-lr"
+    code, rows = verify(image, *named, "--require", required, **NGC)
+    assert (code, {row["verdict"] for row in rows}) == (
+        0,
+        {"cured"} if named else {"cured", "not affected"},
+    ), rows
     assert "transformer-engine" in {row["project"] for row in rows}
 
 

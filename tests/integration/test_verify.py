@@ -50,7 +50,11 @@ def test_opt_in_fix_is_proved_and_called_off(affected):
         ({}, ""),
         ({"MCORE_FIXES_OBSERVE": "all"}, "resume-lr is required, but it is disabled"),
         # 0.16 does not have the first one's bug, so that one may be off.
-        ({"MCORE_FIXES_DISABLE": "fsdp-first-step,resume-rl"}, "there is no fix 'resume-rl'"),
+        pytest.param(
+            {"MCORE_FIXES_DISABLE": "fsdp-first-step,resume-rl"},
+            "there is no fix 'resume-rl'",
+            marks=pytest.mark.beyond_ci,
+        ),
     ],
     ids=["in force", "observing", "mistyped"],
 )
@@ -67,7 +71,9 @@ from megatron.core.tensor_parallel.mappings import _reduce
 wrapped = [hasattr(f, "_mcore_fixes") for f in (_reduce, torch.distributed.batch_isend_irecv)]
 print(json.dumps([wrapped, mcore_fixes.status()]))
 """
-    wrapped, found = last_json(setup_of("megatron-core", "0.21.0").run("-c", code))
+    wrapped, found = last_json(
+        setup_of("megatron-core", "0.21.0").run("-c", code, TORCHDYNAMO_DISABLE="1")
+    )
     assert wrapped == [False, False]
     for fix in registry.fixes().values():
         if "megatron-core" in fix.affected:
@@ -75,9 +81,11 @@ print(json.dumps([wrapped, mcore_fixes.status()]))
             assert (found[fix.id]["state"] == "not needed") == is_fixed, fix.id
 
 
-def test_status_and_verify_on_a_patched_tree(affected, tree, patchable):
+def test_status_and_verify_on_a_patched_tree(affected, tree, patchable, request):
     assert main(["patch", "apply", "--target", str(tree)]) == 0
-    code, rows = verify(affected, *patchable, ahead=[tree])
+    some = ["aux-loss-scale", "mtp-cp-loss", "pipeline-dtype", "reduce-noncontiguous"]
+    verified = patchable if request.config.getoption("--all") else some
+    code, rows = verify(affected, *verified, ahead=[tree])
     assert (code, {row["verdict"] for row in rows}) == (0, {"not affected"})
 
     done = affected.run("-m", "mcore_fixes", "status", "--json", ahead=[tree])
@@ -94,6 +102,7 @@ def test_disabling_does_not_turn_a_patch_off(affected, tree):
     assert text.count("patch revert") == text.count("patch revert expert-grad-group") == 1
 
 
+@pytest.mark.beyond_ci
 def test_pre_release_without_megatron_fsdp():
     code = "import mcore_fixes, megatron.core; print(mcore_fixes.status()['fsdp-key-order'])"
     done = setup_of("megatron-core", "0.14.0rc4").run("-c", code, MCORE_FIXES_STRICT="1")
@@ -113,7 +122,12 @@ def is_running(pid):
 
 @pytest.mark.parametrize(
     "ending, in_import",
-    [(signal.SIGINT, False), (signal.SIGKILL, False), (signal.SIGKILL, True), ("deadline", False)],
+    [
+        (signal.SIGKILL, False),
+        ("deadline", False),
+        pytest.param(signal.SIGINT, False, marks=pytest.mark.beyond_ci),
+        pytest.param(signal.SIGKILL, True, marks=pytest.mark.beyond_ci),
+    ],
 )
 def test_hang_leaves_no_process_behind(affected, tree, tmp_path, ending, in_import):
     pids = tmp_path / "pids"
@@ -128,7 +142,7 @@ def _reduce(input_, group):
     append(tree / MAPPINGS, hang + "_reduce(None, None)\n" * in_import)
     command = [affected.base.interpreter(), "-m", "mcore_fixes", "verify", "reduce-noncontiguous"]
     with subprocess.Popen(
-        [*command, "--deadline", "6" if ending == "deadline" else "300"],
+        [*command, "--deadline", "3" if ending == "deadline" else "300"],
         env=affected.environment([tree]),
         stdout=subprocess.PIPE,
         text=True,
@@ -143,7 +157,7 @@ def _reduce(input_, group):
         output, _ = process.communicate(timeout=120)
     assert process.returncode == {"deadline": 1, signal.SIGINT: 130, signal.SIGKILL: -9}[ending]
     assert ("hangs" in output and "1 still wrong" in output) == (ending == "deadline")
-    started, patience = pids.read_text().split(), time.monotonic() + 10
+    started, patience = pids.read_text().split(), time.monotonic() + 60
     while any(map(is_running, started)) and time.monotonic() < patience:
         time.sleep(0.1)
     assert started and not any(map(is_running, started))

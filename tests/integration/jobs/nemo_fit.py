@@ -1,6 +1,7 @@
 """Trains NeMo's MegatronGPTModel with the settings of NVIDIA/NeMo issue 6396.
 
-Usage: nemo_fit.py TP PP [plugin]. Prints each rank's outcome as JSON on its last line.
+Usage: nemo_fit.py TP. It trains at PP=1, at PP=2, and at PP=2 with the plugin. Its last line has
+each rank's outcome in each, as JSON.
 """
 
 import json
@@ -10,8 +11,9 @@ import socket
 import sys
 import zlib
 
-os.environ["MCORE_FIXES_DISABLE"] = "" if "plugin" in sys.argv else "all"
+os.environ["MCORE_FIXES_DISABLE"] = "all"
 
+from mcore_fixes.engine import hooks, registry
 from mcore_fixes.ranks import launch
 from mcore_fixes.standins import cuda as cuda_on_cpu
 
@@ -25,10 +27,9 @@ from nemo.collections.nlp.models.language_modeling.megatron_gpt_model import (  
 from nemo.collections.nlp.parts.nlp_overrides import NLPDDPStrategy  # noqa: E402
 from omegaconf import OmegaConf  # noqa: E402
 
-TP, PP = map(int, sys.argv[1:3])
+TP = int(sys.argv[1])
 CONFIG = {
     "tensor_model_parallel_size": TP,
-    "pipeline_model_parallel_size": PP,
     "bias": False,
     "bias_activation_fusion": False,
     "bias_dropout_add_fusion": False,
@@ -119,10 +120,19 @@ def fit():
         enable_progress_bar=False,
         **{"use_distributed_sampler" if pl.__version__ >= "2" else "replace_sampler_ddp": False},
     )
-    trainer.fit(Model(OmegaConf.create(CONFIG), trainer))
+    trainer.fit(Model(OmegaConf.create({**CONFIG, "pipeline_model_parallel_size": PP}), trainer))
     return progress.losses
 
 
-with socket.create_server(("127.0.0.1", 0)) as probe:
-    PORT = probe.getsockname()[1]
-print(json.dumps(launch.launch(meet, fit, range(TP * PP), deadline=120)))
+outcomes = {}
+for name, PP in {"one stage": 1, "broken": 2, "cured": 2}.items():
+    if name == "cured":  # what a first `import mcore_fixes` would do now
+        fixes = list(registry.fixes().values())
+        registry.records.clear()
+        os.environ["MCORE_FIXES_DISABLE"] = ""
+        hooks.install(fixes)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        PORT = probe.getsockname()[1]
+    print(f"=== {name}", flush=True)
+    outcomes[name] = launch.launch(meet, fit, range(TP * PP), deadline=300)
+print(json.dumps(outcomes))
