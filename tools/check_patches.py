@@ -29,7 +29,7 @@ from .selection import Batch
 # How a test shows a bug, as opposed to a test that could not run.
 SIGNS_OF_A_BUG = ("RuntimeError: call of ", "crashes (SIGABRT)")
 OUR_RELEASES = ("0.1.0", "0.2.0")
-OFF = {"MCORE_FIXES_DISABLE": "all"}
+OFF: dict[str, Any] = {"MCORE_FIXES_DISABLE": "all"}
 
 
 def survey(root: Path) -> list[patching.Entry]:
@@ -79,13 +79,17 @@ def applying_problems(source: Path, with_subsets: bool = True) -> Iterator[str]:
             yield str(error)
 
 
-def run_tests(setup: Setup, fixes: Sequence[Fix], **options: Any) -> dict[str, Any]:
+def run_tests(
+    setup: Setup, fixes: Sequence[Fix], every_case: bool = True, **options: Any
+) -> dict[str, Any]:
     """The outcome of each fix's upstream-style test, by fix id."""
     files = {fix.id: export.test_of(fix) for fix in fixes}
     standalone = setup.releases and setup.releases[0].startswith("megatron-fsdp")
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         arguments = ["--report", report, "-k", "standalone" if standalone else "", *files.values()]
+        if not every_case:
+            arguments.append("--two-cases")
         done = setup.run("-m", "tools.on_ranks", *arguments, MCORE_FIXES_ENABLE="all", **options)
         if not report.exists():
             raise RuntimeError(f"the tests did not start:\n{done.stderr[-3000:]}")
@@ -94,9 +98,12 @@ def run_tests(setup: Setup, fixes: Sequence[Fix], **options: Any) -> dict[str, A
 
 
 def testing_problems(
-    batch: Batch, with_plugin: dict[str, Any] | None = None, with_both: bool = True
+    batch: Batch, with_plugin: dict[str, Any] | None = None, is_thorough: bool = True
 ) -> Iterator[str]:
-    """Each begins with the id of its fix. A release without patches has only the plugin's part."""
+    """Each begins with the id of its fix. A release without patches has only the plugin's part.
+
+    Unless `is_thorough`, the patches get two cases of each test, and do not run beside the plugin.
+    """
     setup, fixes = batch.setup, batch.fixes
     for fix_id, outcome in run_tests(setup, fixes, **OFF).items():
         if not any(failure.startswith(SIGNS_OF_A_BUG) for failure in outcome.get("failures", [])):
@@ -105,8 +112,8 @@ def testing_problems(
     if "patch" in batch.subject.marks:
         with tempfile.TemporaryDirectory() as folder:
             patched = [patched_copy(setup_for(batch.subject).folders()[0], Path(folder, "patched"))]
-            ways["the patches"] = run_tests(setup, fixes, ahead=patched, **OFF)
-            if with_both:
+            ways["the patches"] = run_tests(setup, fixes, is_thorough, ahead=patched, **OFF)
+            if is_thorough:
                 ways["both"] = run_tests(setup, fixes, ahead=patched)
     for fix in fixes:
         wrapped = ways["the plugin"][fix.id].get("bits", {})

@@ -24,8 +24,8 @@ from mcore_fixes.releases import TESTED, Release
 
 ROOT = Path(__file__).parents[1]
 ENVS = ROOT / ".envs"
-# Most of the tests' time goes into importing torch, and much of that into collecting garbage.
-RARE_COLLECTIONS = "import gc; gc.set_threshold(1_000_000)\n"
+# Collecting garbage is a third of the time that it takes to import torch and to exit.
+RARE_COLLECTIONS = "import atexit, gc; gc.set_threshold(1_000_000); atexit.register(gc.freeze)\n"
 
 
 class Base(NamedTuple):

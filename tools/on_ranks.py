@@ -54,13 +54,25 @@ class Tally:
             )
 
 
-def run_pytest(arguments: list[str]) -> dict[str, Any]:
+class TwoCases:
+    """A pytest plugin that keeps the first and the last case of each parametrized test."""
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        by_test: dict[str, list[pytest.Item]] = {}
+        for item in items:
+            by_test.setdefault(item.nodeid.partition("[")[0], []).append(item)
+        kept = {item for cases in by_test.values() for item in (cases[0], cases[-1])}
+        items[:] = [item for item in items if item in kept]
+
+
+def run_pytest(arguments: list[str], two_cases: bool) -> dict[str, Any]:
     import torch.distributed as dist
 
     tally, digests = Tally(), Digests()
     quiet = ["--no-header", "-qq"] if dist.get_rank() else ["-q"]
     options = ["-x", "-p", "no:cacheprovider", "--tb=short", *quiet, *Digests.OPTIONS]
-    code = pytest.main([*options, *arguments], [tally, digests])
+    plugins = [tally, digests, TwoCases()] if two_cases else [tally, digests]
+    code = pytest.main([*options, *arguments], plugins)
     if code or not tally.counts["passed"]:
         raise RuntimeError(tally.failure or f"no test passed (pytest's exit status: {code})")
     return {**tally.counts, "bits": digests.by_test}
@@ -99,6 +111,7 @@ def main() -> int:
     parser.add_argument("--spawn", action="store_true", help="start gloo's ranks as NCCL's start")
     parser.add_argument("--deadline", type=float, help=f"for one file (default: {DEADLINES})")
     parser.add_argument("--report", type=Path, help="write each file's outcome here, as JSON")
+    parser.add_argument("--two-cases", action="store_true", help="of each parametrized test")
     parser.add_argument("-k", default="", help="pytest's -k")
     arguments = parser.parse_args()
 
@@ -125,7 +138,7 @@ def main() -> int:
         for file in files:
             first = partial(load, [file] if method == "spawn" else [], backend)
             meet = partial(join_process_group, backend, load_frameworks=first)
-            work = partial(run_pytest, [file, "-k", arguments.k])
+            work = partial(run_pytest, [file, "-k", arguments.k], arguments.two_cases)
             start = time.monotonic()
             results = launch(meet, work, placement.seats(RANKS, folder), deadline, method)
             outcome = summarize(results)

@@ -88,6 +88,7 @@ def test_cures_when_compiled(fix_id):
 
 
 @needs_the_bug("global-aux-loss")
+@pytest.mark.beyond_ci
 def test_counters_of_a_router_that_the_trainer_has_cast():
     def work():
         import_plugin()
@@ -103,6 +104,7 @@ def test_counters_of_a_router_that_the_trainer_has_cast():
 
 @needs_the_bug("aux-loss-scale")
 @pytest.mark.parametrize("kind", ["aux_loss", "seq_aux_loss"])
+@pytest.mark.beyond_ci
 def test_compiled_router_over_steps_of_other_sizes(kind):
     """The second size makes the shapes dynamic, and the third step reuses that graph."""
 
@@ -126,7 +128,9 @@ def test_compiled_router_over_steps_of_other_sizes(kind):
 
 
 @needs_the_bug("aux-loss-scale")
-@pytest.mark.parametrize("tp", [1, 2], ids=["right", "with the bug"])
+@pytest.mark.parametrize(
+    "tp", [pytest.param(1, marks=pytest.mark.beyond_ci), 2], ids=["right", "with the bug"]
+)
 def test_router_gains_no_graph_break(tp):
     def count_graphs(has_plugin):
         if has_plugin:

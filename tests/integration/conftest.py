@@ -1,10 +1,14 @@
 import json
+import os
 import shutil
 
 import pytest
 
 from tools import check_patches
 from tools.environments import setup_of
+
+# Setting up the compiler doubles the time of `import megatron.core`. Tests that need it set "0".
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 

@@ -18,7 +18,9 @@ def cases(in_ci, others):
 
 
 def is_verified_in_ci(batch):
-    """test_transformer_engine.py verifies megatron-core beside Transformer Engine."""
+    """test_transformer_engine.py verifies an image with Transformer Engine."""
+    if str(batch) == "transformer-engine==2.8.0":
+        return False
     is_usual = batch.setup == setup_for(batch.release) and batch.subject == batch.release
     return "ci" in batch.release.marks and is_usual
 
@@ -39,8 +41,8 @@ def the_rest():
 
 @cases(FOR_CI, the_rest())
 def test_each_test_fails_without_its_fix_and_passes_with_it(batch, request):
-    with_both = request.config.getoption("--all")
-    assert list(check_patches.testing_problems(batch, with_both=with_both)) == []
+    is_thorough = request.config.getoption("--all")
+    assert list(check_patches.testing_problems(batch, is_thorough=is_thorough)) == []
 
 
 @BEYOND
@@ -99,11 +101,12 @@ def pytest_in(setup, *arguments, **variables):
         ),
     ],
 )
-def test_plugin_beside_other_code(version, files, keywords):
+def test_plugin_beside_other_code(version, files, keywords, request):
     paths = (f"tests/in_release/test_{name}.py" for name in files.split())
-    # Megatron's own fused functions compile slowly.
-    compiler = {} if "ranks" in files or "compiled" in files else {"TORCHDYNAMO_DISABLE": "1"}
-    pytest_in(setup_of("megatron-core", version), *paths, "-k", keywords, **compiler)
+    options = ["-k", keywords, "--all"] if request.config.getoption("--all") else ["-k", keywords]
+    is_compiled = "ranks" in files or "compiled" in files
+    setup = setup_of("megatron-core", version)
+    pytest_in(setup, *paths, *options, TORCHDYNAMO_DISABLE="0" if is_compiled else "1")
 
 
 @pytest.mark.parametrize(

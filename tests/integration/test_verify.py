@@ -27,7 +27,9 @@ def append(path, text):
 
 
 def test_disabled_fix_is_still_wrong(affected):
-    code, [row] = verify(affected, "Label_Smoothing", MCORE_FIXES_DISABLE="label-smoothing")
+    ids = "Label_Smoothing", "global-aux-loss"
+    code, [row, opt_in] = verify(affected, *ids, MCORE_FIXES_DISABLE="label-smoothing")
+    assert opt_in["verdict"] == "cured" and "opt-in, and off" in opt_in["note"]
     assert (code, row["verdict"], row["with_fix"]) == (1, "still wrong", "0.972 / 0.372")
     assert "disabled" in row["note"]
 
@@ -39,6 +41,7 @@ def test_release_that_does_not_import(affected, tree):
     assert "triton_is_missing" in rows[0]["note"]
 
 
+@pytest.mark.beyond_ci
 def test_opt_in_fix_is_proved_and_called_off(affected):
     done = affected.run("-m", "mcore_fixes", "verify", "global-aux-loss")
     assert done.returncode == 0 and "1 cured" in done.stdout and "opt-in, and off" in done.stdout
@@ -47,7 +50,7 @@ def test_opt_in_fix_is_proved_and_called_off(affected):
 @pytest.mark.parametrize(
     "variables, complaint",
     [
-        ({}, ""),
+        ({"TORCHDYNAMO_DISABLE": "0"}, ""),
         ({"MCORE_FIXES_OBSERVE": "all"}, "resume-lr is required, but it is disabled"),
         # 0.16 does not have the first one's bug, so that one may be off.
         pytest.param(
@@ -71,9 +74,7 @@ from megatron.core.tensor_parallel.mappings import _reduce
 wrapped = [hasattr(f, "_mcore_fixes") for f in (_reduce, torch.distributed.batch_isend_irecv)]
 print(json.dumps([wrapped, mcore_fixes.status()]))
 """
-    wrapped, found = last_json(
-        setup_of("megatron-core", "0.21.0").run("-c", code, TORCHDYNAMO_DISABLE="1")
-    )
+    wrapped, found = last_json(setup_of("megatron-core", "0.21.0").run("-c", code))
     assert wrapped == [False, False]
     for fix in registry.fixes().values():
         if "megatron-core" in fix.affected:

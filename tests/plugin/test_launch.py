@@ -78,4 +78,7 @@ def test_verdict(without, with_fix, verdict):
 
 
 def test_error_is_shown_and_not_its_peers_hang():
-    assert verify._seen([HANG, Result("error", "OSError: no such file")]) == "OSError: no such file"
+    assert (
+        verify._describe([HANG, Result("error", "OSError: no such file")])
+        == "OSError: no such file"
+    )
