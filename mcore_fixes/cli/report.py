@@ -22,8 +22,8 @@ def run(arguments: Namespace) -> int:
         complain(f"left out {name}, which cannot be read: {why}")
     if not summary.file_count:
         complain(
-            f"{arguments.folder} holds no report. Set {settings.REPORT} to a folder in the job, "
-            "and import the plugin there."
+            f"{arguments.folder} holds no report that can be read. Set {settings.REPORT} to a "
+            "folder in the job, and import the plugin there."
         )
         return 1
     if arguments.json:
