@@ -5,6 +5,7 @@ import numpy
 import pytest
 import torch
 
+from megatron.core import package_info
 from megatron.core.datasets import indexed_dataset
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.utils import Split
@@ -40,6 +41,7 @@ class TestDatasetPadIsEod:
         assert fields_of(dataset[0]) == [[5, 6, eod, 7], [6, eod, 7, 8], [1, 1, 1, 1]]
         assert fields_of(dataset[1]) == [[8, 1, eod, 0], [1, eod, 0, 0], [1, 1, 0, 0]]
 
+    @pytest.mark.skipif(package_info.MINOR >= 16, reason='from 0.16 it trains on such padding')
     def test_padding_in_the_data_files_stays_masked(self, tmp_path):
         dataset = make_dataset(tmp_path, [5, 9, 9, 9, 9, 9, 6, 7, 9], pad=9, eod=9)
         assert fields_of(dataset[0]) == [[5, 9, 0, 0], [9, 0, 0, 0], [1, 0, 0, 0]]
