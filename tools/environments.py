@@ -55,6 +55,12 @@ class Setup(NamedTuple):
     base: Base
     releases: tuple[str, ...] = ()
 
+    def beside(self, *releases: str) -> Setup:
+        """With these too, unless it has another release of the same project."""
+        present = {name.partition("==")[0] for name in self.releases}
+        added = [name for name in releases if name.partition("==")[0] not in present]
+        return Setup(self.base, (*self.releases, *added))
+
     def folders(self) -> list[Path]:
         return [release_folder(name, self.base.python) for name in self.releases]
 
@@ -107,8 +113,11 @@ BASES = {
 CI_TORCHES = list(BASES)[:3]
 # Bugs that do not show on torch 2.8, with a torch on which they do.
 NEWER_TORCH = {"fake-backend-options": "2.13.0"}
-# Bugs that need another release of some package than the bases have.
-AHEAD = {"dataset-index-overflow": ("numpy==2.2.6",)}
+# Bugs that need a package that the bases lack, or another release of it.
+AHEAD = {
+    "dataset-index-overflow": ("numpy==2.2.6",),
+    "duplicated-linear-norm": ("transformer-engine==2.8.0",),
+}
 
 
 def release(typed: str) -> Release:
@@ -134,9 +143,8 @@ def torch_for(row: Release, fix: Fix | None = None) -> str:
 
 def setup_for(row: Release, fix: Fix | None = None) -> Setup:
     own = () if row.project == "torch" else (str(row),)
-    return Setup(
-        BASES[torch_for(row, fix)], (*own, *row.beside, *AHEAD.get(fix.id if fix else "", ()))
-    )
+    setup = Setup(BASES[torch_for(row, fix)], (*own, *row.beside))
+    return setup.beside(*AHEAD.get(fix.id if fix else "", ()))
 
 
 def setup_of(project: str, version: str) -> Setup:

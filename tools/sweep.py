@@ -56,11 +56,11 @@ def oracle(setup: environments.Setup, verbose: bool = False, **variables: str) -
         yield verdict
 
 
-def false_triggers(name: str, hits: list[str], version: str) -> list[str]:
+def false_triggers(name: str, hits: list[str], version: str, te: str | None = None) -> list[str]:
     """The fixes whose hits in that case belie what `audit` says of it."""
     layouts = case_of(name), case_of(name).after_resuming()
     runs = [settings.add_derived({**settings.DEFAULTS, **each.as_arguments()}) for each in layouts]
-    versions: dict[str, str | None] = {audit.CORE: version, audit.TE: "0"}
+    versions: dict[str, str | None] = {audit.CORE: version, audit.TE: te or "0"}
     found = []
     for fix in registry.fixes().values():
         said = {audit.judge(fix, run, versions).verdict for run in runs}
@@ -79,7 +79,9 @@ def random_cases(seed: int) -> Iterator[str]:
         case = case_of(name)
         # global-aux's reference has larger micro batches, which weight masked tokens otherwise.
         # The stand-in for attention has no sinks.
-        apart = [("global-aux", "reshard"), ("sinks", "cp"), ("sinks", "mla")]
+        apart = [("global-aux", "reshard"), ("sinks", "mla")]
+        apart += [("sinks", cp) for cp in ("cp", "cp-a2a", "cp-gather")]
+        apart += [("vs-local", "zero-centered")]  # which the local spec's norm lacks
         if "per-token" not in chosen:
             apart += [("global-aux", "uneven"), ("global-aux", "empty")]
         if "untied" not in chosen:  # Megatron refuses to defer for a frozen weight
@@ -109,21 +111,22 @@ def main() -> int:
     parser.add_argument("release", type=environments.release, metavar="megatron-core==VERSION")
     parser.add_argument("names", nargs="*", metavar="CASE", help="default: random ones")
     parser.add_argument("--cases", type=int, default=200, help="that Megatron accepts")
+    parser.add_argument("--transformer-engine", default="2.16.1", metavar="VERSION")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="show the ranks' own output")
     arguments = parser.parse_intermixed_args()
     variables = {k: v for k, v in os.environ.items() if k.startswith("MCORE_FIXES_")}
     kinds: Counter[str] = Counter()
     smallest: dict[str, str] = {}
-    with oracle(
-        environments.setup_for(arguments.release), arguments.verbose, **variables
-    ) as verdict:
+    version, te = arguments.release.version, arguments.transformer_engine
+    setup = environments.setup_for(arguments.release).beside(f"transformer-engine=={te}")
+    with oracle(setup, arguments.verbose, **variables) as verdict:
         for name in arguments.names or random_cases(arguments.seed):
             found = verdict(name)
             kinds[found["kind"]] += 1
             print(name, found["kind"], *found["hits"], found["detail"], flush=True)
             ran = found["kind"] in ("agrees", "differs") and not variables
-            if ran and (false := false_triggers(name, found["hits"], arguments.release.version)):
+            if ran and (false := false_triggers(name, found["hits"], version, te)):
                 kinds[FALSE_TRIGGER] += 1
                 print(f"  {FALSE_TRIGGER}:", *false)
             if found["kind"] in FAILURES and not arguments.names:

@@ -1,8 +1,8 @@
 """Transformer Engine's and apex's Python without their compiled libraries, for CPU ranks.
 
-TE's layers can then be built and their gradients reduced, and its Triton kernels are interpreted.
-Its norms and most GEMMs cannot run. An installed library is never loaded: without a driver that
-fails, and with one it starts CUDA, which does not survive a fork.
+TE's own layers then run on the kernels of `te_kernels` and `te_attention`, and its Triton kernels
+are interpreted. An installed library is never loaded: without a driver that fails, and with one it
+starts CUDA, which does not survive a fork.
 """
 
 from __future__ import annotations
@@ -23,13 +23,10 @@ from torch import Tensor
 from .. import projects
 from ..engine.log import describe
 from ..fix import Function
+from . import te_attention, te_kernels
 
 # Megatron falls back on plain torch where it cannot import these.
-KERNELS = (
-    "apex",
-    "amp_C",
-    "transformer_engine.pytorch.optimizers",
-)
+KERNELS = ("apex", "amp_C")
 EXTENSION = "transformer_engine_torch"
 WGRAD = "fused_weight_gradient_mlp_cuda"
 
@@ -69,15 +66,22 @@ def install() -> None:
     if projects.folder("transformer-engine") is None:
         return
     os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_FRAMEWORK="pytorch", TRITON_INTERPRET="1")
+    os.environ["NVTE_MASKED_SOFTMAX_FUSION"] = "0"  # which selects TE's own softmax in torch
     os.environ.pop("NVTE_RELEASE_BUILD", None)
     sys.modules[EXTENSION] = _Extension(EXTENSION)
-    vars(sys.modules[EXTENSION]).update(get_cudnn_version=lambda: 0)
+    vars(sys.modules[EXTENSION]).update(te_kernels.KERNELS)
     sys.modules["transformer_engine.jax"] = None
     wrapt.register_post_import_hook(_load_no_library, "transformer_engine.common")
-    wrapt.register_post_import_hook(_believe_in_cuda, "transformer_engine.pytorch.module.base")
-    wrapt.register_post_import_hook(_plain_linear, "transformer_engine.pytorch.module.linear")
-    wrapt.register_post_import_hook(_any_device, "transformer_engine.pytorch.cross_entropy")
-    wrapt.register_post_import_hook(_plain_router, "megatron.core.transformer.moe.moe_utils")
+    for module, hook in {
+        "utils": _cpu_is_the_device,
+        "module.base": _believe_in_cuda,
+        "cross_entropy": _any_device,
+        "cpp_extensions.fused_attn": te_attention.replace_kernels,
+        "attention.dot_product_attention.utils": te_attention.choose_for_cp_alone,
+        "attention.dot_product_attention.backends": te_attention.accept_fp32,
+        "attention.dot_product_attention.context_parallel": te_attention.wait_only_once,
+    }.items():
+        wrapt.register_post_import_hook(hook, f"transformer_engine.pytorch.{module}")
     try:
         with mock.patch.object(ExtensionFileLoader, "create_module", _create):
             importlib.import_module("transformer_engine.pytorch")
@@ -124,23 +128,6 @@ def _add_wgrad(inputs: Tensor, gradients: Tensor, total: Tensor) -> None:
     total += (gradients.flatten(0, -2).t() @ inputs.flatten(0, -2)).detach()
 
 
-def _plain_linear(linear: ModuleType) -> None:
-    """For duplicated and column-parallel layers without a bias, with the collectives of TE's."""
-
-    def forward(self: Any, inputs: Tensor, **unused: object) -> Tensor:
-        from megatron.core import tensor_parallel
-
-        if self.parallel_mode == "row" or self.use_bias:
-            raise NotImplementedError("this layer needs Transformer Engine's library")
-        if self.parallel_mode == "column" and self.sequence_parallel:
-            inputs = tensor_parallel.gather_from_sequence_parallel_region(inputs)
-        elif self.parallel_mode == "column":
-            inputs = tensor_parallel.copy_to_tensor_model_parallel_region(inputs)
-        return torch.nn.functional.linear(inputs, self.weight)
-
-    linear.Linear.forward = forward
-
-
 def _load_no_library(common: ModuleType) -> None:
     common.load_framework_extension = lambda framework: None
 
@@ -156,13 +143,19 @@ def _believe_in_cuda(base: ModuleType) -> None:
             torch.cuda.is_available = is_available
 
     base.TransformerEngineBaseModule.__init__ = __init__
-    torch.cuda.get_device_properties = lambda device=None: SimpleNamespace(major=9, minor=0)
+
+
+def _cpu_is_the_device(utils: ModuleType) -> None:
+    def is_cuda(tensor: Tensor) -> bool:
+        """For TE alone, since torch would go on to call CUDA."""
+        return sys._getframe(1).f_globals.get("__name__", "").startswith("transformer_engine")
+
+    torch.Tensor.is_cuda = property(is_cuda)
+    torch.cuda.device.__init__ = lambda self, device: setattr(self, "idx", -1)  # "change nothing"
+    hopper = SimpleNamespace(major=9, minor=0, multi_processor_count=1)
+    torch.cuda.get_device_properties = lambda device=None: hopper
 
 
 def _any_device(cross_entropy: ModuleType) -> None:
     """From 2.21 its check of the input also wants a GPU, which the interpreter does not need."""
     cross_entropy._validate_inputs = lambda *args, **kwargs: None
-
-
-def _plain_router(moe_utils: ModuleType) -> None:
-    moe_utils.te_general_gemm = None

@@ -5,67 +5,50 @@ import pytest
 from mcore_fixes.engine import registry
 from tools import sweep
 from tools.environments import setup_of
+from tools.oracle.known_cases import LOCAL_SPEC, WITH_TE
 
-# Each with the fixes that it needs, on the releases that have their bugs.
-AGREEING = {
-    "tp+pp+swiglu+gqa+qk-norm+selective": [],
-    "vpp+dp+uneven": ["pipeline-order"],
-    "dp+overlap-p2p+overlap-grad+untied": [],
-    "dp+cp+overlap-param+recompute+per-token+uneven": [],
-    "sp+pp+mtp+untied+reshard": [],
-    "sp+etp1": ["expert-grad-group"],
-    "sp+ep+etp1+alltoall+expert-bias+biases": ["expert-row-bias", "expert-grad-norm"],
-    "sp+cp+z-loss+seq-aux+shared-expert+per-token": ["aux-loss-scale"],
-    "dp+ep+global-aux+dist-opt": ["global-aux-loss"],
-    "tp+no-init+sinks": ["uninitialized-grad-norm", "attention-sink-norm"],
-    "pp+moe+recompute+frozen": ["frozen-input-recompute"],
-    "dp+overlap-grad+defer": ["deferred-wgrad"],
-    "cp+moe+mtp+untied+uneven+empty+defer": ["deferred-wgrad", "mtp-cp-loss"],
-    "cp+uneven": ["cp-masked-loss"],
-    "mtp+empty": ["empty-microbatch"],
-    "sp+ep+etp1+qk-norm+mla": ["mla-tp-gradients"],
-    "dp+dist-opt+resume": ["resume-adam-step"],
-    "pp+dp+overlap-grad+dist-opt+reshard": ["optimizer-checkpoint-padding", "resume-adam-step"],
-}
-
-
-# CI takes one case of each kind of parallelism, and a resume in each direction.
-IN_CI = [
-    "tp+pp+swiglu+gqa+qk-norm+selective",
-    "vpp+dp+uneven",
-    "sp+etp1",
-    "sp+ep+etp1+alltoall+expert-bias+biases",
+# CI takes each kind of parallelism and of layer, and a resume in each direction.
+LOCAL_IN_CI = ["vpp+dp+uneven", "sp+etp1", "dp+dist-opt+resume"]
+TE_IN_CI = [
+    "vs-local+grouped+biases+swiglu+rmsnorm",
+    "te+sp+pp+swiglu+rmsnorm+fused-wgrad",
     "cp+moe+mtp+untied+uneven+empty+defer",
-    "dp+dist-opt+resume",
+    "grouped+sp+ep+etp1+alltoall+biases",
+    "bf16+grouped+sp+ep+etp1+alltoall+mla",
 ]
+NEEDS = {**LOCAL_SPEC, **WITH_TE}
 BEYOND = pytest.mark.beyond_ci
-THE_REST = [name for name in AGREEING if name not in IN_CI]
 # The experts gain or lose an optimizer of their own.
 RESHARDING = ["sp+etp1+reshard", "dp+etp1+dist-opt+reshard"]
 
 
-def setup_for(version):
-    return setup_of("megatron-core", version)
+def setup_for(version, te=None):
+    setup = setup_of("megatron-core", version)
+    return setup.beside(f"transformer-engine=={te}") if te else setup
 
 
 @pytest.mark.parametrize(
-    "version, names",
+    "version, te, names",
     [
-        ("0.16.1", IN_CI + RESHARDING),
-        pytest.param("0.16.1", THE_REST, marks=BEYOND),
-        pytest.param("0.21.0", list(AGREEING), marks=BEYOND),
+        ("0.16.1", None, LOCAL_IN_CI + RESHARDING),
+        ("0.16.1", "2.16.1", TE_IN_CI),
+        pytest.param("0.16.1", None, sorted({*LOCAL_SPEC} - {*LOCAL_IN_CI}), marks=BEYOND),
+        pytest.param("0.16.1", "2.16.1", sorted({*WITH_TE} - {*TE_IN_CI}), marks=BEYOND),
+        pytest.param("0.14.0", "2.8.0", [n for n in WITH_TE if "sinks" not in n], marks=BEYOND),
+        pytest.param("0.21.0", None, list(LOCAL_SPEC), marks=BEYOND),
+        pytest.param("0.21.0", "2.21.0", list(WITH_TE), marks=BEYOND),
     ],
 )
-def test_every_step_agrees(version, names):
-    with sweep.oracle(setup_for(version)) as verdict:
+def test_every_step_agrees(version, te, names):
+    with sweep.oracle(setup_for(version, te)) as verdict:
         found = {name: verdict(name) for name in names}
         assert verdict("ep")["kind"] == "refused"  # one rank cannot hold two experts' ranks
     assert {name: v for name, v in found.items() if v["kind"] != "agrees"} == {}
-    for name in found.keys() & AGREEING.keys():
+    for name in found.keys() & NEEDS.keys():
         hits = found[name]["hits"]
-        assert sweep.false_triggers(name, hits, version) == [], name
+        assert sweep.false_triggers(name, hits, version, te) == [], name
         if version == "0.16.1":
-            assert set(hits) == {i for i in AGREEING[name] if registry.fixes()[i].observable}
+            assert set(hits) == {i for i in NEEDS[name] if registry.fixes()[i].observable}, name
 
 
 def test_a_false_trigger_is_found():
@@ -80,9 +63,10 @@ def test_without_the_plugin_it_finds_a_bug_and_shrinks_the_case():
 
 
 @BEYOND
-def test_without_the_plugin_it_finds_each_bug():
-    with sweep.oracle(setup_for("0.16.1"), MCORE_FIXES_DISABLE="all") as verdict:
-        for name in (name for name, needs in AGREEING.items() if needs):
+@pytest.mark.parametrize("te, cases", [(None, LOCAL_SPEC), ("2.16.1", WITH_TE)])
+def test_without_the_plugin_it_finds_each_bug(te, cases):
+    with sweep.oracle(setup_for("0.16.1", te), MCORE_FIXES_DISABLE="all") as verdict:
+        for name in (name for name, needs in cases.items() if needs):
             assert verdict(name)["kind"] == "differs", name
 
 

@@ -109,6 +109,10 @@ def test_plugin_beside_other_code(version, files, keywords, request):
     pytest_in(setup, *paths, *options, TORCHDYNAMO_DISABLE="0" if is_compiled else "1")
 
 
+def test_stand_ins_for_transformer_engines_kernels():
+    pytest_in(setup_of("transformer-engine", "2.8.0"), "tests/in_release/test_te_kernels.py")
+
+
 @pytest.mark.parametrize(
     "keywords",
     [

@@ -32,11 +32,16 @@ def prepare(backend: str) -> None:
 
 
 def check(case: Case, backend: str = "gloo") -> Verdict:
-    from .compare import first_difference
+    from .compare import first_difference, lasting_difference
 
+    if backend == "nccl":
+        case = case.on_gpus()
+    cases = [case, case.on_one_rank()]
+    if case.rounds_coarsely:
+        cases.append(case.on_one_rank().in_other_precision())
     with tempfile.TemporaryDirectory(prefix="mcore-fixes-") as folder:
         runs = []
-        for each in (case, case.on_one_rank()):
+        for each in cases:
             results = on_ranks(each, partial(_on_a_rank, each, folder), backend)
             failure = next((result for result in results if result.kind != VALUE), None)
             if failure:
@@ -44,8 +49,11 @@ def check(case: Case, backend: str = "gloo") -> Verdict:
                 where = "" if each is case else "on one rank: "
                 return Verdict("refused" if is_refusal else "broke", f"{where}{failure.content}")
             runs.append([result.content for result in results])
-    ranks, [reference] = runs
-    difference = first_difference(ranks, reference)
+    ranks, [reference] = runs[:2]
+    if case.rounds_coarsely:
+        difference = lasting_difference(ranks, reference, other_precision=runs[2][0])
+    else:
+        difference = first_difference(ranks, reference)
     hits = frozenset(fix_id for rank in ranks for fix_id in rank.hits)
     return Verdict("differs" if difference else "agrees", difference or "", hits)
 

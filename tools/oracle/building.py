@@ -11,6 +11,8 @@ from unittest import mock
 
 import torch
 
+from mcore_fixes import projects
+from mcore_fixes.standins import te_kernels
 from mcore_fixes.standins import transformer_engine as te_on_cpu
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import (
@@ -85,10 +87,13 @@ def start(config: TransformerConfig) -> None:
 
 
 def _chunk(case: Case, config: TransformerConfig, stage: int | None) -> GPTModel:
-    spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, False, vp_stage=stage)
+    use_te = case.transformer_impl == "transformer_engine"
+    spec = gpt_layer_specs.get_gpt_decoder_block_spec(
+        config, use_te, config.normalization, vp_stage=stage
+    )
     more = {}
     if config.mtp_num_layers:
-        more["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False, stage)
+        more["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, use_te, stage)
     model = GPTModel(
         config,
         spec,
@@ -105,6 +110,8 @@ def _chunk(case: Case, config: TransformerConfig, stage: int | None) -> GPTModel
     for parameter in model.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     for name, module in model.named_modules():
+        if use_te:
+            break
         if "local_experts" in name and name.endswith("linear_fc2"):
             # The expert adds its bias in place, which at EP=1 raises, as the output is a view.
             module.register_forward_hook(lambda _, __, output: (output[0].clone(), output[1]))
@@ -121,16 +128,21 @@ def _chunk(case: Case, config: TransformerConfig, stage: int | None) -> GPTModel
 
 def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]:
     """This rank's chunks under DDP, and their optimizer."""
+    if case.needs_te and projects.folder("transformer-engine") is None:
+        raise Refused("this case needs Transformer Engine")
+    te_kernels.rounds_to_tf32 = case.tf32
     config, ddp_config, optimizer_config = make_configs(case)
     if not parallel_state.model_parallel_is_initialized():
         start(config)
     stages = config.virtual_pipeline_model_parallel_size
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch_norm.WrappedTorchNorm, "__new__", layers.norm))
-        if config.context_parallel_size > 1 or config.multi_latent_attention:
+        if case.needs_te:  # Megatron's own core attention has neither CP nor MLA
+            from megatron.core.extensions.transformer_engine import TEDotProductAttention
+
             provider = backends.LocalSpecProvider
             stack.enter_context(
-                mock.patch.object(provider, "core_attention", lambda _: layers.Attention)
+                mock.patch.object(provider, "core_attention", return_value=TEDotProductAttention)
             )
         try:
             chunks: list[Any] = [

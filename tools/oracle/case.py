@@ -14,6 +14,7 @@ CONFIG_DEFAULTS = {
     "hidden_size": 16,
     "ffn_hidden_size": 16,
     "num_attention_heads": 4,
+    "kv_channels": 8,  # the least that cuDNN's attention takes
     "hidden_dropout": 0.0,
     "attention_dropout": 0.0,
     "use_cpu_initialization": True,
@@ -51,6 +52,7 @@ LAYOUT = {
     "defer_embedding_wgrad_compute",
     "wgrad_deferral_limit",
     "gradient_accumulation_fusion",
+    "cp_comm_type",
 }
 # The fields that Megatron accepts only together with that kind of parallelism.
 NEEDING = {
@@ -60,7 +62,7 @@ NEEDING = {
         "overlap_p2p_comm",
         "defer_embedding_wgrad_compute",
     ],
-    "context_parallel_size": [],
+    "context_parallel_size": ["cp_comm_type"],
 }
 
 
@@ -70,6 +72,9 @@ class Case:
 
     # Fields of the model's, DDP's and the optimizer's configs. Building refuses any other name.
     config: dict[str, Any] = field(default_factory=dict)
+    transformer_impl: str = "local"
+    tf32: bool = False  # TE's fp32 GEMMs round their inputs, as they always do on a GPU
+    against_local: bool = False  # the reference takes the local spec, to test TE's stand-ins
     data_parallel_size: int = 1
     micro_batch_size: int = 2
     num_microbatches: int = 4  # on each data-parallel rank
@@ -97,11 +102,32 @@ class Case:
         sizes: list[int] = [self.config.get(name, 1) for name in MODEL_PARALLEL_SIZES]
         return math.prod(sizes) * self.data_parallel_size
 
+    @property
+    def needs_te(self) -> bool:
+        has_cp = self.config.get("context_parallel_size", 1) > 1
+        return self.transformer_impl != "local" or has_cp or "multi_latent_attention" in self.config
+
+    @property
+    def rounds_coarsely(self) -> bool:
+        return self.tf32 or self.config.get("bf16", False)
+
+    def in_other_precision(self) -> Case:
+        """How far this is from the case shows how much rounding alone changes."""
+        return self.with_(bf16=not self.config.get("bf16"), tf32=False, grad_reduce_in_fp32=True)
+
+    def on_gpus(self) -> Case:
+        """There TE's fp32 GEMMs use TF32, and its attention at CP>1 takes only 16 bits."""
+        if self.config.get("context_parallel_size", 1) > 1:
+            return self.with_(bf16=True, grad_reduce_in_fp32=True)
+        return self.with_(tf32=self.needs_te)
+
     def on_one_rank(self) -> Case:
         """The reference, which takes the same sequences in the same microbatches."""
         reference = self.without(*LAYOUT).with_(
             data_parallel_size=1, resume_after=None, resume_in_another_layout=False
         )
+        if self.against_local:
+            reference = reference.without("moe_grouped_gemm").with_(transformer_impl="local")
         # The global balancing loss is defined on the microbatches of all replicas together.
         if "global_aux_loss" in self.config.get("moe_router_load_balancing_type", ""):
             return reference.with_(micro_batch_size=self.micro_batch_size * self.data_parallel_size)
@@ -130,7 +156,7 @@ class Case:
         resumes = self.resume_after is not None
         return {
             **vars(self),
-            "transformer_impl": "local",
+            **CONFIG_DEFAULTS,
             "batch_p2p_comm": True,
             **self.config,
             "num_experts": self.config.get("num_moe_experts"),

@@ -13,7 +13,7 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from . import layers, resuming, weights
+from . import resuming, weights
 from .building import build
 from .case import Case
 from .compare import Record, Step, Values
@@ -32,7 +32,9 @@ def batches(case: Case, step: int) -> Iterator[tuple[Tensor, ...]]:
         in_order = mask.flatten(0, 1)
         in_order[0] = in_order[1, :, shape[-1] // 4 : -shape[-1] // 4] = False
     group = parallel_state.get_context_parallel_group()
-    own = layers.positions_of(group.rank(), group.size(), shape[-1])
+    # A context-parallel rank has one chunk from each end of the sequence.
+    chunks = torch.arange(case.seq_length).cuda().view(2 * group.size(), -1)
+    own = chunks[[group.rank(), -1 - group.rank()]].flatten()
     for index in range(count):
         mine = (
             t[index, parallel_state.get_data_parallel_rank()].cuda() for t in (tokens, labels, mask)

@@ -14,6 +14,13 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.models.gpt import GPTModel
 from megatron.core.utils import get_attr_wrapped_model
 
+# The norms whose keys can differ between the TE spec and the local one.
+FUSED_NORMS = {
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+    "linear_q_up_proj.layer_norm_": "q_layernorm.",
+    "linear_kv_up_proj.layer_norm_": "kv_layernorm.",
+}
+
 
 class Piece(NamedTuple):
     """`tensor.flatten()[local]` is `whole.flatten()[in_whole]`, for the whole tensor `key`."""
@@ -55,7 +62,10 @@ def _piece(shard: ShardedTensor, tensor: Tensor, numbered: Tensor) -> Piece:
     whole = torch.arange(torch.Size(shard.global_shape).numel()).view(shard.global_shape)
     sizes = (1,) * shard.prepend_axis_num + tuple(shard.local_shape)
     own = whole[tuple(slice(start, start + n) for start, n in zip(shard.global_offset, sizes))]
-    return Piece(shard.key, whole.numel(), tensor, numbered.flatten(), own.flatten())
+    key = shard.key
+    for fused, separate in FUSED_NORMS.items():
+        key = key.replace(fused, separate)
+    return Piece(key, whole.numel(), tensor, numbered.flatten(), own.flatten())
 
 
 def seed(model: GPTModel) -> None:
