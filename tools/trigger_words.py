@@ -71,7 +71,8 @@ def _describe_comparison(node: ast.Compare) -> str:
     if isinstance(comparison, ast.In) and isinstance(right, ast.Name):
         return f"a `{_flag(right.id)}` that names `{_describe(left)}`"
     if isinstance(left, ast.Name) and left.id not in SIZES:
-        return f"`{_flag(left.id)} {_describe(right)}`"
+        negation = "no " if isinstance(comparison, ast.NotEq) else ""
+        return f"{negation}`{_flag(left.id)} {_describe(right)}`"
     return f"{_describe(left)} {COMPARISONS[type(comparison)]} {_describe(right)}"
 
 

@@ -81,7 +81,7 @@ defer_embedding_wgrad_compute dist_ckpt_optim_fully_reshardable eod_mask_loss fa
 finetune fp16 moe_grouped_gemm moe_router_enable_expert_bias multi_latent_attention no_load_optim
 overlap_grad_reduce override_opt_param_scheduler reset_attention_mask
 reset_position_ids sequence_parallel use_checkpoint_opt_param_scheduler use_distributed_optimizer
-use_megatron_fsdp variable_seq_lengths
+use_cpu_initialization use_megatron_fsdp variable_seq_lengths
 """
 _BALANCING = "aux_loss seq_aux_loss global_aux_loss sinkhorn quantile_balancing none"
 KNOWN = {
@@ -99,6 +99,7 @@ KNOWN = {
     "micro_batch_size": Setting(parse_size),
     "expert_tensor_parallel_size": Setting(parse_count),
     "virtual_pipeline_model_parallel_size": Setting(parse_count),
+    "moe_latent_size": Setting(parse_count),
     "num_experts": Setting(parse_count),
     "mtp_num_layers": Setting(parse_count),
     "moe_aux_loss_coeff": Setting(parse_coefficient),

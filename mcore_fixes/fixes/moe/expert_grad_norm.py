@@ -114,7 +114,8 @@ FIX = Fix(
         ),
         When(
             "add_bias_linear and expert_model_parallel_size > 1 and "
-            "expert_tensor_parallel_size != tensor_model_parallel_size"
+            "expert_tensor_parallel_size != tensor_model_parallel_size and "
+            "(transformer_impl == 'local' or moe_grouped_gemm or not use_cpu_initialization)"
         ),
         When(
             "expert_model_parallel_size > 1 and expert_tensor_parallel_size != "

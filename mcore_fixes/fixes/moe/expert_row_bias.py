@@ -57,6 +57,10 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.10")},
     requires="num_experts and add_bias_linear and sequence_parallel and "
     "expert_tensor_parallel_size != tensor_model_parallel_size",
-    triggers=[When("expert_model_parallel_size > 1"), When(releases=Releases("0.19"))],
+    triggers=[
+        When("transformer_impl == 'local' and expert_model_parallel_size > 1"),
+        When("transformer_impl == 'local'", releases=Releases("0.19")),
+        When("use_cpu_initialization and not moe_grouped_gemm", releases=Releases("0.19")),
+    ],
     targets=constructor_targets(wrap, ROW_LAYERS),
 )

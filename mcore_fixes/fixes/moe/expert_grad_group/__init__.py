@@ -109,10 +109,20 @@ FIX = Fix(
     "checkpoint keeps only one of them. Its weights load with the fix. Its optimizer state "
     "loads only from megatron-core 0.14, and only if it can be resharded.",
     affected={"megatron-core": Releases("0.10", fixed_in="0.19")},
-    requires="num_experts and expert_model_parallel_size == 1",
+    requires="num_experts",
     triggers=[
-        When("sequence_parallel and expert_tensor_parallel_size != tensor_model_parallel_size"),
-        When("expert_tensor_parallel_size > tensor_model_parallel_size"),
+        When(
+            "expert_model_parallel_size == 1 and sequence_parallel and "
+            "expert_tensor_parallel_size != tensor_model_parallel_size"
+        ),
+        When(
+            "expert_model_parallel_size == 1 and "
+            "expert_tensor_parallel_size > tensor_model_parallel_size"
+        ),
+        When(
+            "expert_model_parallel_size > 1 and add_bias_linear and use_cpu_initialization and "
+            "transformer_impl != 'local' and not moe_grouped_gemm"
+        ),
     ],
     targets=[
         *constructor_targets(wrap_layer),
