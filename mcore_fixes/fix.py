@@ -148,6 +148,7 @@ class Fix:
     targets: list[Target]
     requires: str = ""  # the settings that all triggers share
     needs: tuple[str, ...] = ()  # the ids of fixes that should be on together with this one
+    only_with: str | None = None  # another project, without which no run can meet the bug
     report: str | None = None  # the address of the public bug report
     upstream_commit: str | None = None  # one or more, whose change our patch brings back
     upstream_note: str | None = None  # where `affected` does not tell all about upstream's state
@@ -170,6 +171,9 @@ class Fix:
             return self.upstream_note
         fixed = [f"{name} {each.fixed_in}" for name, each in self.affected.items() if each.fixed_in]
         return f"fixed in {' and '.join(fixed)}" if fixed else "pending"
+
+    def lacks_its_other_project(self) -> bool:
+        return self.only_with is not None and projects.folder(self.only_with) is None
 
     def targets_for(self, project: str) -> list[Target]:
         """What curing `project` takes, which may include functions of torch that it calls."""

@@ -115,6 +115,8 @@ def _caveats(fix: Fix) -> list[Note]:
 
 def release_needs(fix: Fix, target: Target) -> bool:
     """Whether to wrap the target. A function of torch that a fix relies on goes by the fix."""
+    if fix.lacks_its_other_project():
+        return False
     concerned = [target.project] if target.project in fix.affected else _projects_to_cure(fix)
     return any(fix.affected[project].include_installed(project) for project in concerned)
 
@@ -122,6 +124,8 @@ def release_needs(fix: Fix, target: Target) -> bool:
 def _state_in_project(fix: Fix, project: str) -> State:
     if not fix.affected[project].include_installed(project):
         return _state_outside_range(fix, project)
+    if fix.lacks_its_other_project():
+        return State.because(NOT_NEEDED, f"The bug needs {fix.only_with}, which is not installed.")
     found = []
     for target in fix.targets_for(project):
         state = _foremost(_state_of_place(place) for place in target.places)

@@ -52,6 +52,8 @@ def _is_too_old(case: Case) -> bool:
 
 
 def _lacks_the_code(case: Case) -> bool:
+    if case.fix.lacks_its_other_project():
+        return True
     has_a_module = any(map(projects.has_module, case.fix.modules(case.project)))
     return not has_a_module and _may_lack_the_feature(case)
 
