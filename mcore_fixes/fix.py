@@ -53,6 +53,10 @@ class Target:
     An `optional` target is one that only some of the affected releases have. An `innermost` target
     goes beneath the wrappers that a trainer has already put there, so that it sees the arguments
     that upstream's function finally gets.
+
+    `runs_in` names a class of Megatron's. On a rank whose model holds one, and that meets the fix's
+    trigger, every training step calls the function, unless a trainer has its own copy. The wrapper
+    then has to call `note_entered`, so that the engine can warn of such a copy.
     """
 
     def __init__(
@@ -61,11 +65,13 @@ class Target:
         *places: str,
         optional: bool = False,
         innermost: bool = False,
+        runs_in: str | None = None,
     ) -> None:
         self.wrap = wrap
         self.places = [Place(text) for text in places]
         self.optional = optional
         self.innermost = innermost
+        self.runs_in = runs_in
         self.project = projects.owner(self.places[0].module)
 
 

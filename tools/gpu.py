@@ -1,10 +1,13 @@
 """Run `verify` and the upstream-style tests on NCCL, with the packages of this very Python.
 
     python -m tools.gpu [ID ...] [--deadline SECONDS]
+    python -m tools.gpu --models [CASE ...]
 
 It needs torch, megatron-core, pytest and wrapt, and no network. With fewer GPUs than ranks, the
 ranks share them. Each fix's cell goes into docs/results.json as soon as it is measured, and fixes
 without one go first, so a second run takes up what the deadline cut off.
+
+With --models it runs the oracle's whole models instead, on Transformer Engine's own kernels.
 """
 
 from __future__ import annotations
@@ -28,6 +31,7 @@ from mcore_fixes.fix import Fix
 from mcore_fixes.ranks import placement
 
 from . import docs, environments, on_ranks, results
+from .oracle import known_cases
 
 
 def python(arguments: list[Any], end: float, log: Path) -> str:
@@ -70,6 +74,22 @@ def measure(fix: Fix, project: str, backend: str, end: float, log: Path) -> dict
     return cell
 
 
+def check_model(name: str, backend: str, end: float, logs: Path) -> bool:
+    try:
+        verdict = json.loads(python(["tools.oracle", backend, name], end, logs / f"{name}.log"))
+    except TimeoutError:
+        verdict = {"kind": "not finished by the deadline"}
+    except ValueError:
+        verdict = {"kind": "gave no result; see its log"}
+    print(f"{name}: {verdict}", flush=True)
+    return bool(verdict["kind"] == "agrees")
+
+
+def summarize(passed: list[bool]) -> int:
+    print(f"{sum(passed)} passed, {len(passed) - sum(passed)} failed")
+    return int(not passed or not all(passed))
+
+
 def hardware() -> dict[str, Any]:
     import torch
 
@@ -88,6 +108,7 @@ def main() -> int:
     parser.add_argument("fixes", nargs="*", type=environments.fix, metavar="ID")
     parser.add_argument("--deadline", type=float, default=570, help="for all of it (default: 570)")
     parser.add_argument("--jobs", type=int, default=max((os.cpu_count() or 1) // on_ranks.RANKS, 1))
+    parser.add_argument("--models", nargs="*", metavar="CASE", help="default: the known cases")
     parser.add_argument("--logs", type=Path, help="the folder for each fix's output")
     parser.add_argument("--rehearse", action="store_true", help="on gloo, and record nothing")
     arguments = parser.parse_args()
@@ -100,6 +121,12 @@ def main() -> int:
     logs = arguments.logs or Path(tempfile.mkdtemp(prefix="mcore-fixes-gpu-"))
     logs.mkdir(parents=True, exist_ok=True)
     print(backend, machine, where.remark or "", f"Output is in {logs}.", flush=True)
+
+    if arguments.models is not None:
+        has_te = projects.folder("transformer-engine") is not None
+        names = arguments.models or list(known_cases.WITH_TE if has_te else known_cases.LOCAL_SPEC)
+        with ThreadPoolExecutor(arguments.jobs) as pool:
+            return summarize(list(pool.map(lambda n: check_model(n, backend, end, logs), names)))
 
     def release(project: str) -> str:
         return f"{project}=={(projects.version(project) or '').partition('+')[0]}"
@@ -126,8 +153,7 @@ def main() -> int:
         passed = list(pool.map(run, cases))
     if machine:
         docs.write()
-    print(f"{sum(passed)} passed, {len(passed) - sum(passed)} failed")
-    return int(not passed or not all(passed))
+    return summarize(passed)
 
 
 if __name__ == "__main__":

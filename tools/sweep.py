@@ -19,7 +19,7 @@ from collections import Counter
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator
 
-from mcore_fixes import audit
+from mcore_fixes import audit, triggers
 from mcore_fixes.engine import registry
 from mcore_fixes.recipe import settings
 
@@ -60,7 +60,7 @@ def false_triggers(name: str, hits: list[str], version: str, te: str | None = No
     """The fixes whose hits in that case belie what `audit` says of it."""
     layouts = case_of(name), case_of(name).after_resuming()
     runs = [settings.add_derived({**settings.DEFAULTS, **each.as_arguments()}) for each in layouts]
-    versions: dict[str, str | None] = {audit.CORE: version, audit.TE: te or "0"}
+    versions: dict[str, str | None] = {triggers.CORE: version, triggers.TE: te or "0"}
     found = []
     for fix in registry.fixes().values():
         said = {audit.judge(fix, run, versions).verdict for run in runs}

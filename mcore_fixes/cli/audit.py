@@ -7,11 +7,12 @@ from argparse import Namespace
 from typing import NamedTuple
 
 from .. import projects, recipe
-from ..audit import CORE, DEPENDS, EXPOSED, NOT_EXPOSED, TE, judge
+from ..audit import DEPENDS, EXPOSED, NOT_EXPOSED, judge
 from ..engine import registry, settings
 from ..fix import Fix
 from ..recipe import flags
 from ..recipe.settings import FORMS, Unreadable
+from ..triggers import CORE, TE
 from .output import complain, say, say_beside
 
 UNREADABLE = 2  # the exit status, as for wrong arguments

@@ -93,6 +93,12 @@ def warn_left_alone(fix_id: str, message: str, details: str = "") -> None:
         warn_once(f"{fix_id}: {message} {details}".rstrip(), key=(fix_id, message))
 
 
+@run_while_tracing
+def note_entered(module_name: str) -> None:
+    """For the wrapper of a target with `runs_in`, which passes its module's `__name__`."""
+    registry.entered.add(module_name)
+
+
 def _add_note(record: Record, note: Note) -> None:
     if note not in record.notes:
         record.notes.append(note)

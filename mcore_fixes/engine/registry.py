@@ -91,6 +91,7 @@ class Attempt(NamedTuple):
 
 records: dict[str, Record] = {}  # by fix id
 attempts: dict[Place, Attempt] = {}
+entered: set[str] = set()  # the modules of the wrappers with `runs_in` that have run
 import_errors: dict[str, str] = {}  # by module, where `mcore-fixes status` could not import it
 
 

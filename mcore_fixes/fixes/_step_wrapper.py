@@ -10,7 +10,7 @@ import sys
 from functools import partial
 from typing import Any, Callable
 
-from ..engine.gate import is_watching
+from ..engine.gate import is_watching, note_entered
 from ..fix import Function, NotNeeded, Target
 from ._calls import Arguments, parameter_names
 from ._step import LossOutput, Step
@@ -42,6 +42,7 @@ def wrap(original: Function) -> Function:
         return output
 
     def step_function(*args: Any, **kwargs: Any) -> Any:
+        note_entered(__name__)
         step = Step(original, Arguments(names, args, kwargs))
         _intercept_loss(step.arguments, partial(correct_loss, step))
         with loss_scale.correcting(step):
@@ -75,4 +76,5 @@ STEP_TARGET = Target(
     f"{SCHEDULES}:forward_step_calc_loss(model, output_tensor, loss_func, config)",
     f"{SCHEDULES}:forward_step(forward_step_func, data_iterator, model, num_microbatches)",
     innermost=True,
+    runs_in="MegatronModule",
 )

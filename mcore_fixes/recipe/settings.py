@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, NamedTuple
+from typing import Callable, NamedTuple
 
-Settings = Dict[str, Any]  # one that the input lacks, or that we do not understand, is not in it
+from ..triggers import Settings as Settings
 
 FORMS = (
     "audit reads a log with Megatron-LM's block of arguments, YAML from Megatron-Bridge or NeMo, "

@@ -36,6 +36,14 @@ def test_rehearsal_on_gloo(affected, tmp_path):
 
 
 @pytest.mark.beyond_ci
+def test_rehearsal_of_whole_models(affected, tmp_path):
+    arguments = ["-m", "tools.gpu", "--rehearse", "--logs", tmp_path, "--models", "tf32+tp", "ep"]
+    done = affected.beside("transformer-engine==2.16.1").run(*arguments)
+    assert "tf32+tp: {'kind': 'agrees'" in done.stdout
+    assert done.stdout.endswith("1 passed, 1 failed\n")  # one rank refuses EP=2
+
+
+@pytest.mark.beyond_ci
 def test_deadline_stops_the_run(affected, tmp_path):
     done = affected.run("-m", "tools.gpu", "--rehearse", "--logs", tmp_path, "--deadline", "3")
     assert done.returncode == 1 and "not finished by the deadline" in done.stdout

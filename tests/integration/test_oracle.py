@@ -44,6 +44,7 @@ def test_every_step_agrees(version, te, names):
         found = {name: verdict(name) for name in names}
         assert verdict("ep")["kind"] == "refused"  # one rank cannot hold two experts' ranks
     assert {name: v for name, v in found.items() if v["kind"] != "agrees"} == {}
+    assert {name: v for name, v in found.items() if v["left_alone"]} == {}
     for name in found.keys() & NEEDS.keys():
         hits = found[name]["hits"]
         assert sweep.false_triggers(name, hits, version, te) == [], name

@@ -8,6 +8,7 @@ import pytest
 from mcore_fixes import bundle
 from mcore_fixes.bundle import export
 from mcore_fixes.engine import registry
+from mcore_fixes.recipe import settings
 from mcore_fixes.releases import TESTED
 from tools import docs, environments, results, selection
 
@@ -37,6 +38,12 @@ def test_declaration_is_in_whole_sentences(fix):
     assert fix.triggers and set(fix.needs) <= registry.fixes().keys()
     for text in filter(None, [fix.example, fix.checkpoints, fix.limit]):
         assert text[0].isupper() and text.endswith(".")
+
+
+@each_fix
+def test_triggers_name_only_known_settings(fix):
+    for expression in filter(None, [fix.requires, *(each.settings for each in fix.triggers)]):
+        assert set(compile(expression, fix.id, "eval").co_names) <= settings.KNOWN.keys()
 
 
 @each_fix

@@ -15,6 +15,7 @@ ORDER = [
     ["recipe", "ranks", "standins"],
     ["fixes"],
     ["engine"],
+    ["triggers"],
     ["fix"],
     ["projects"],
     ["releases", "version"],

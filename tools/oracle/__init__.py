@@ -22,6 +22,7 @@ class Verdict(NamedTuple):
     kind: str  # "agrees", "differs", "refused" (by Megatron's own checks) or "broke"
     detail: str = ""
     hits: frozenset[str] = frozenset()  # the fixes that met their bug, on any rank
+    left_alone: frozenset[str] = frozenset()  # those that warned of something they do not cure
 
 
 def prepare(backend: str) -> None:
@@ -55,7 +56,8 @@ def check(case: Case, backend: str = "gloo") -> Verdict:
     else:
         difference = first_difference(ranks, reference)
     hits = frozenset(fix_id for rank in ranks for fix_id in rank.hits)
-    return Verdict("differs" if difference else "agrees", difference or "", hits)
+    left_alone = frozenset(fix_id for rank in ranks for fix_id in rank.left_alone)
+    return Verdict("differs" if difference else "agrees", difference or "", hits, left_alone)
 
 
 def on_ranks(

@@ -1,4 +1,7 @@
-"""Checks the case that each line of standard input names, and prints its verdict as JSON."""
+"""python -m tools.oracle [BACKEND [CASE ...]]
+
+Prints each case's verdict as JSON. Without any, each line of standard input names one.
+"""
 
 import json
 import os
@@ -15,6 +18,6 @@ if __name__ == "__main__":
     verdicts = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # the frameworks print there too
     prepare(backend)
-    for line in sys.stdin:
-        kind, detail, hits = check(case_of(line.strip()), backend)
-        print(json.dumps({"kind": kind, "detail": detail, "hits": sorted(hits)}), file=verdicts)
+    for line in sys.argv[2:] or sys.stdin:
+        verdict = check(case_of(line.strip()), backend)
+        print(json.dumps(verdict._asdict(), default=sorted), file=verdicts)

@@ -29,6 +29,7 @@ class Step(NamedTuple):
 class Record(NamedTuple):
     steps: list[Step]
     hits: list[str]
+    left_alone: list[str]
 
 
 class Deviation(NamedTuple):

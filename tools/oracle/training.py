@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mcore_fixes.engine import registry
+from mcore_fixes.engine.registry import Topic
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import MegatronOptimizer
@@ -115,4 +116,6 @@ def train(case: Case, folder: str) -> Record:
         updated = [_values(piece, piece.tensor) for piece in pieces]
         counted = losses if parallel_state.get_tensor_model_parallel_rank() == 0 else []
         steps.append(Step(counted, gradients, float(norm), updated))
-    return Record(steps, [fix_id for fix_id, record in registry.records.items() if record.hits])
+    records = registry.records.values()
+    left_alone = [r.fix.id for r in records if any(n.topic is Topic.LEFT_ALONE for n in r.notes)]
+    return Record(steps, [record.fix.id for record in records if record.hits], left_alone)

@@ -10,7 +10,7 @@ import copy
 import functools
 from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import never_raises, should_fix
+from ...engine.gate import never_raises, note_entered, should_fix
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments, parameter_names
 from .._compiling import never_compiled
@@ -32,6 +32,7 @@ def wrap(original: Function) -> Function:
     names = parameter_names(original)
 
     def roll_tensor(*args: Any, **kwargs: Any) -> Any:
+        note_entered(__name__)
         arguments = Arguments(names, args, kwargs)
         packing = arguments.get("packed_seq_params")
         if packing is None or not _misplaces_documents(
@@ -89,6 +90,13 @@ FIX = Fix(
     triggers=[
         When("mtp_num_layers", only_if="sequences are packed, with padding between the documents")
     ],
-    targets=[Target(wrap, f"{MTP}:roll_tensor(tensor, shifts, dims)", innermost=True)],
+    targets=[
+        Target(
+            wrap,
+            f"{MTP}:roll_tensor(tensor, shifts, dims)",
+            innermost=True,
+            runs_in="MultiTokenPredictionLayer",
+        )
+    ],
     report=f"{MEGATRON_LM}/issues/4747",
 )

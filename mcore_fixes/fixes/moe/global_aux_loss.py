@@ -15,6 +15,7 @@ from ...engine.gate import (
     is_on,
     is_watching,
     never_raises,
+    note_entered,
     run_while_tracing,
     should_fix,
     should_fix_uncounted,
@@ -75,6 +76,7 @@ def wrap_loss(original: Function) -> Function:
     names = parameter_names(original)[1:]
 
     def _apply_global_aux_loss(self: TopKRouter, *args: Any, **kwargs: Any) -> Any:
+        note_entered(__name__)
         if probing.is_running or not _has_counter(self) or not is_watching(ID):
             return original(self, *args, **kwargs)
         is_padded = bool(Arguments(names, args, kwargs).get("with_padding_mask"))
@@ -212,7 +214,12 @@ FIX = Fix(
     targets=[
         PROBE_TARGET,
         Target(wrap_init, f"{ROUTER}.__init__(self)"),
-        Target(wrap_loss, f"{ROUTER}._apply_global_aux_loss(self, probs)", innermost=True),
+        Target(
+            wrap_loss,
+            f"{ROUTER}._apply_global_aux_loss(self, probs)",
+            innermost=True,
+            runs_in="TopKRouter",
+        ),
         Target(wrap_attach, f"{ROUTER}.{ATTACH}", innermost=True),
     ],
     report=f"{MEGATRON_LM}/issues/3672",

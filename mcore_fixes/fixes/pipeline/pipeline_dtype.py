@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import never_raises, should_fix
+from ...engine.gate import never_raises, note_entered, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._tensors import is_noncontiguous, keep_alive
 from ._messages import COMMUNICATE, NEMO_HANG, describe_cast
@@ -26,6 +26,7 @@ NOT_CONTIGUOUS = (
 
 def wrap(original: Function) -> Function:
     def _communicate(*args: Any, **kwargs: Any) -> Any:
+        note_entered(__name__)
         copies = []
         for name in ("tensor_send_next", "tensor_send_prev"):
             tensor: Tensor | None = kwargs.get(name)
@@ -87,6 +88,6 @@ FIX = Fix(
             only_if="a stage's output is not of pipeline_dtype, as under autocast",
         )
     ],
-    targets=[Target(wrap, *COMMUNICATE, innermost=True)],
+    targets=[Target(wrap, *COMMUNICATE, innermost=True, runs_in="MegatronModule")],
     report=NEMO_HANG,
 )

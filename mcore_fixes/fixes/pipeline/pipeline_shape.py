@@ -17,7 +17,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Optional, Sequence
 
 from ...engine import layers
-from ...engine.gate import never_raises, should_fix, warn_left_alone
+from ...engine.gate import never_raises, note_entered, should_fix, warn_left_alone
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import SCHEDULES
 from ._messages import COMMUNICATE, P2P
@@ -118,6 +118,7 @@ def wrap_forward_step(original: Function) -> Function:
 
 def wrap_communicate(original: Function) -> Function:
     def _communicate(*args: Any, **kwargs: Any) -> Any:
+        note_entered(__name__)
         run, tensor = _run.get(), kwargs.get("tensor_send_next")
         if run and tensor is not None:
             communicator = args[0] if args else None  # a method from 0.14
@@ -204,7 +205,7 @@ FIX = Fix(
         )
     ],
     targets=[
-        Target(wrap_communicate, *COMMUNICATE),
+        Target(wrap_communicate, *COMMUNICATE, runs_in="MegatronModule"),
         Target(wrap_interleaved, f"{PIPELINING}_with_interleaving(*, forward_only)"),
         Target(wrap_1f1b, f"{PIPELINING}_without_interleaving(*, forward_only)"),
         Target(wrap_get_tensor_shapes, f"{SCHEDULES}:get_tensor_shapes()"),

@@ -31,7 +31,11 @@ FIX = Fix(
         When(releases=Releases(fixed_in="0.14")),
     ],
     targets=[
-        Target(rotary_key.wrap, f"{MLA}.get_query_key_value_tensors(self, hidden_states)"),
+        Target(
+            rotary_key.wrap,
+            f"{MLA}.get_query_key_value_tensors(self, hidden_states)",
+            runs_in="MLASelfAttention",
+        ),
         Target(
             q_layernorm.wrap,
             f"{FINALIZE}:_allreduce_non_tensor_model_parallel_grads(model, config)",

@@ -11,7 +11,14 @@ from collections import defaultdict, deque
 from functools import partial
 from typing import TYPE_CHECKING, Any, Dict, List, Tuple
 
-from ....engine.gate import is_on, never_raises, should_fix, should_fix_uncounted, warn_left_alone
+from ....engine.gate import (
+    is_on,
+    never_raises,
+    note_entered,
+    should_fix,
+    should_fix_uncounted,
+    warn_left_alone,
+)
 from ....fix import Function
 
 if TYPE_CHECKING:
@@ -53,6 +60,7 @@ def wrap(original: Function) -> Function:
     call_and_hook_eagerly = torch.compiler.disable(call_and_hook)
 
     def get_query_key_value_tensors(self: MLASelfAttention, *args: Any, **kwargs: Any) -> Any:
+        note_entered(__name__)
         if not _may_lack_all_reduce(self):
             return original(self, *args, **kwargs)
         if not is_on(ID) and torch.compiler.is_compiling():  # running eagerly could change bits
