@@ -66,7 +66,7 @@ class Setup(NamedTuple):
 
     def environment(self, ahead: Sequence[Path] = ()) -> dict[str, str]:
         path = [ROOT, *ahead, *self.folders()]
-        if any(name.startswith("nemo-toolkit") for name in self.releases):
+        if any(name.startswith("nemo-toolkit==1.") for name in self.releases):
             path.append(ROOT / "tests" / "nemo_site")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("MCORE_FIXES_")}
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode an import takes 30 s
@@ -110,6 +110,15 @@ BASES = {
     "2.9.1": Base("3.12", f"torch==2.9.1 {_SMALL}"),
     "2.13.0": Base("3.12", f"torch==2.13.0 {_SMALL}"),
 }
+# For Megatron-Bridge, NeMo 2, ms-swift and verl, which need a later transformers than NeMo 1 takes.
+FOR_TRAINERS = Base(
+    "3.12",
+    f"torch==2.8.0 wrapt numpy==2.2.6 setuptools==79.0.1 einops pyyaml psutil {_FOR_TE} "
+    "transformers==4.57.6 datasets==4.4.1 accelerate==1.12.0 peft==0.18.0 hydra-core==1.3.2 "
+    "nvidia-modelopt==0.41.0 nvidia-resiliency-ext==0.4.1 tensorboard rich pillow "
+    "lightning==2.4.0 fiddle==0.3.0 cloudpickle ruamel.yaml wget six scipy==1.14.1 "
+    "modelscope json-repair dacite codetiming tensordict==0.8.3 ray",
+)
 CI_TORCHES = list(BASES)[:3]
 # Bugs that do not show on torch 2.8, with a torch on which they do.
 NEWER_TORCH = {"fake-backend-options": "2.13.0"}

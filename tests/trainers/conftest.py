@@ -1,0 +1,1 @@
+collect_ignore = ["inside"]  # test_model_code.py runs these, in the trainers' own environment

@@ -1,0 +1,117 @@
+"""Real trainers train, save and resume a tiny model, each through its own entry point."""
+
+import json
+import subprocess
+import sys
+from typing import NamedTuple
+
+import pytest
+
+from tests.integration.conftest import last_json
+from tools.environments import BASES, FOR_TRAINERS, Setup
+
+from .jobs import Run
+
+BEYOND = pytest.mark.beyond_ci
+TE = "2.16.1"
+
+
+class Trainer(NamedTuple):
+    job: str
+    core: str
+    packages: tuple = ()
+
+    def run(self, *runs, **variables):
+        """By run, each rank's outcome."""
+        releases = (*self.packages, f"megatron-core=={self.core}", f"transformer-engine=={TE}")
+        setup = Setup(FOR_TRAINERS if self.packages else BASES["2.8.0"], releases)
+        job = f"tests.trainers.jobs.{self.job}"
+        return last_json(setup.run("-m", job, json.dumps(runs), **variables))
+
+    def audit(self, *what):
+        releases = ["--release", self.core, "--transformer-engine", TE]
+        command = [sys.executable, "-m", "mcore_fixes", "audit", "--json", *releases, *what]
+        done = subprocess.run(command, capture_output=True, text=True)
+        return {row["id"]: row["verdict"] for row in json.loads(done.stdout)["results"]}
+
+
+MEGATRON_LM = Trainer("megatron_lm", "0.17.1")
+BRIDGE = Trainer("megatron_bridge", "0.16.1", ("megatron-bridge==0.3.1",))
+NEMO = Trainer("nemo_2", "0.14.0", ("nemo-toolkit==2.5.3", "numpy==1.26.4"))
+
+
+def fixes_that(ranks, condition):
+    return {i for rank in ranks for i, status in rank["status"].items() if condition(status)}
+
+
+def fired(ranks):
+    return fixes_that(ranks, lambda status: status["hits"])
+
+
+def of_steps(rank, name):
+    return [step[name] for step in rank["steps"]]
+
+
+def runs_that_meet_bugs(folder):
+    """One rank trains, and a job at TP=2 resumes from there with a lower learning rate."""
+    first = Run(str(folder / "first"), mla=True)
+    resumed = first._replace(folder=str(folder / "resumed"), load=first.folder)
+    resumed = resumed._replace(tp=2, sequence_parallel=True, perform_initialization=False)
+    return first, resumed._replace(lr=0.001, override_lr=True)
+
+
+@pytest.mark.parametrize(
+    "trainer, record, bugs",
+    [
+        (MEGATRON_LM, "resumed.log", {"uninitialized-grad-norm"}),
+        (BRIDGE, "resumed", {"uninitialized-grad-norm", "duplicated-linear-norm"}),
+    ],
+    ids=["megatron-lm", "megatron-bridge"],
+)
+def test_the_fixes_that_audit_names_fire(trainer, record, bugs, tmp_path):
+    [one_rank], resumed = trainer.run(*runs_that_meet_bugs(tmp_path))
+    verdicts = trainer.audit(tmp_path / record)
+    assert {i for i, verdict in verdicts.items() if verdict == "exposed"} == bugs
+    assert verdicts["resume-lr"] == "depends"  # on the learning rate that the checkpoint has
+    assert (fired([one_rank]), fired(resumed)) == (set(), {*bugs, "resume-lr"})
+    assert fixes_that(resumed, lambda status: status["state"] == "failed") == set()
+    assert fixes_that(resumed, lambda status: "does not reach" in status["reason"]) == set()
+    for rank in resumed:
+        assert of_steps(rank, "lr") == [0.001, 0.001]
+        assert of_steps(rank, "norm")[0] == pytest.approx(of_steps(one_rank, "norm")[2], rel=1e-5)
+
+
+@BEYOND
+@pytest.mark.parametrize("trainer", [MEGATRON_LM, BRIDGE, NEMO], ids=lambda trainer: trainer.job)
+def test_without_the_plugin_that_recipe_is_wrong(trainer, tmp_path):
+    runs = runs_that_meet_bugs(tmp_path)
+    [one_rank], [resumed, _] = trainer.run(*runs, MCORE_FIXES_DISABLE="all")
+    assert of_steps(resumed, "lr") == [0.01, 0.01]
+    assert of_steps(resumed, "norm")[0] != pytest.approx(of_steps(one_rank, "norm")[2], rel=1e-3)
+
+
+@BEYOND
+def test_nemo_gets_the_right_norm_and_is_told_of_its_learning_rate(tmp_path):
+    [one_rank], resumed = NEMO.run(*runs_that_meet_bugs(tmp_path))
+    verdicts = NEMO.audit("--", "--tensor-model-parallel-size=2", "--no-initialization")
+    assert fired(resumed) == {i for i, verdict in verdicts.items() if verdict == "exposed"}
+    for rank in resumed:
+        assert of_steps(rank, "norm") == pytest.approx(of_steps(one_rank, "norm")[2:], rel=1e-4)
+        assert of_steps(rank, "lr") == [0.01, 0.01]
+        assert "loading puts the checkpoint's back" in rank["status"]["resume-lr"]["reason"]
+
+
+@BEYOND
+@pytest.mark.parametrize("trainer", [MEGATRON_LM, BRIDGE, NEMO], ids=lambda trainer: trainer.job)
+def test_a_right_recipe_keeps_every_bit(trainer, tmp_path):
+    by_mode = []
+    for mode in ("DISABLE", "OBSERVE", "ENABLE"):
+        first = Run(str(tmp_path / mode), tp=2, pp=2, sequence_parallel=True, bf16=True)
+        resumed = first._replace(folder=f"{first.folder}-resumed", load=first.folder)
+        whole, second_half = trainer.run(first, resumed, **{f"MCORE_FIXES_{mode}": "all"})
+        assert fired(whole + second_half) == set()
+        assert [rank["steps"][2:] for rank in whole] == [rank["steps"] for rank in second_half]
+        by_mode.append([rank["steps"] for rank in whole])
+    off, observing, on = by_mode
+    assert len(set(of_steps(whole[0], "weights"))) == 4
+    assert off == observing == on
