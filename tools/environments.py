@@ -111,22 +111,25 @@ BASES = {
     "2.13.0": Base("3.12", f"torch==2.13.0 {_SMALL}"),
 }
 # For Megatron-Bridge, NeMo 2, ms-swift and verl, which need a later transformers than NeMo 1 takes.
+_FOR_TRAINERS = (
+    f"torch==2.8.0 wrapt setuptools==79.0.1 einops pyyaml psutil {_FOR_TE} six tensorboard rich "
+    "transformers==4.57.6 hydra-core==1.3.2 nvidia-modelopt==0.41.0"
+)
 FOR_TRAINERS = Base(
     "3.12",
-    f"torch==2.8.0 wrapt numpy==2.2.6 setuptools==79.0.1 einops pyyaml psutil {_FOR_TE} "
-    "transformers==4.57.6 datasets==4.4.1 accelerate==1.12.0 peft==0.18.0 hydra-core==1.3.2 "
-    "nvidia-modelopt==0.41.0 nvidia-resiliency-ext==0.4.1 tensorboard rich pillow "
-    "lightning==2.4.0 fiddle==0.3.0 cloudpickle ruamel.yaml wget six scipy==1.14.1 "
-    "modelscope json-repair dacite codetiming tensordict==0.8.3 ray",
+    f"{_FOR_TRAINERS} numpy==2.2.6 datasets==4.4.1 accelerate==1.12.0 peft==0.18.0 pillow "
+    "nvidia-resiliency-ext==0.4.1 modelscope json-repair dacite codetiming tensordict==0.10.0 ray",
 )
+# Its megatron-core cannot save a checkpoint under numpy 2.
+FOR_NEMO_2 = Base(
+    "3.12", f"{_FOR_TRAINERS} numpy==1.26.4 lightning==2.4.0 fiddle cloudpickle ruamel.yaml wget"
+)
+TE_FOR_TORCH = {"2.8.0": "2.16.1", "2.16.0": "2.21.0"}
 CI_TORCHES = list(BASES)[:3]
 # Bugs that do not show on torch 2.8, with a torch on which they do.
 NEWER_TORCH = {"fake-backend-options": "2.13.0"}
-# Bugs that need a package that the bases lack, or another release of it.
-AHEAD = {
-    "dataset-index-overflow": ("numpy==2.2.6",),
-    "duplicated-linear-norm": ("transformer-engine==2.8.0",),
-}
+# Bugs that need another release of some package than the bases have.
+AHEAD = {"dataset-index-overflow": ("numpy==2.2.6",)}
 
 
 def release(typed: str) -> Release:
@@ -153,6 +156,9 @@ def torch_for(row: Release, fix: Fix | None = None) -> str:
 def setup_for(row: Release, fix: Fix | None = None) -> Setup:
     own = () if row.project == "torch" else (str(row),)
     setup = Setup(BASES[torch_for(row, fix)], (*own, *row.beside))
+    if fix and fix.only_with == "transformer-engine":
+        te = "2.8.0" if row.torch == "2.8.0" else TE_FOR_TORCH[row.torch]  # as old ones need it
+        return setup.beside(f"transformer-engine=={te}")
     return setup.beside(*AHEAD.get(fix.id if fix else "", ()))
 
 

@@ -36,8 +36,9 @@ class Batch(NamedTuple):
     def __str__(self) -> str:
         if self.subject != self.release:
             return f"{self.release},{self.subject}"
+        usual = setup_for(self.release).releases
         other = "" if self.torch == self.release.torch else f",torch=={self.torch}"
-        ahead = "".join(f",{each}" for each in environments.AHEAD.get(self.fixes[0].id, ()))
+        ahead = "".join(f",{each}" for each in self.setup.releases if each not in usual)
         return f"{self.release}{other}{ahead}"
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.integration.conftest import last_json
-from tools.environments import BASES, FOR_TRAINERS, Setup
+from tools.environments import BASES, FOR_NEMO_2, FOR_TRAINERS, Base, Setup
 
 from .jobs import Run
 
@@ -19,12 +19,13 @@ TE = "2.16.1"
 class Trainer(NamedTuple):
     job: str
     core: str
+    base: Base
     packages: tuple = ()
 
     def run(self, *runs, **variables):
         """By run, each rank's outcome."""
         releases = (*self.packages, f"megatron-core=={self.core}", f"transformer-engine=={TE}")
-        setup = Setup(FOR_TRAINERS if self.packages else BASES["2.8.0"], releases)
+        setup = Setup(self.base, releases)
         job = f"tests.trainers.jobs.{self.job}"
         return last_json(setup.run("-m", job, json.dumps(runs), **variables))
 
@@ -35,9 +36,9 @@ class Trainer(NamedTuple):
         return {row["id"]: row["verdict"] for row in json.loads(done.stdout)["results"]}
 
 
-MEGATRON_LM = Trainer("megatron_lm", "0.17.1")
-BRIDGE = Trainer("megatron_bridge", "0.16.1", ("megatron-bridge==0.3.1",))
-NEMO = Trainer("nemo_2", "0.14.0", ("nemo-toolkit==2.5.3", "numpy==1.26.4"))
+MEGATRON_LM = Trainer("megatron_lm", "0.17.1", BASES["2.8.0"])
+BRIDGE = Trainer("megatron_bridge", "0.16.1", FOR_TRAINERS, ("megatron-bridge==0.3.1",))
+NEMO = Trainer("nemo_2", "0.14.0", FOR_NEMO_2, ("nemo-toolkit==2.5.3",))
 
 
 def fixes_that(ranks, condition):

@@ -52,7 +52,7 @@ def norm_of_3_and_4(config: TransformerConfig, layer: torch.nn.Module) -> object
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=0, clip_grad=100), [model])
     next(layer.parameters()).main_grad.view(-1)[0] = 3 + dist.get_rank()
     _, grad_norm, _ = optimizer.step()
-    return plain(grad_norm)
+    return plain(float(grad_norm))
 
 
 def masked_gradient(config: TransformerConfig, microbatches: list[Microbatch]) -> Tensor:

@@ -23,5 +23,5 @@ def run() -> object:
             model.zero_grad_buffer()
             parameter.main_grad.fill_(3 + dist.get_rank())
             _, grad_norm, _ = optimizer.step()
-            seen.append(plain(grad_norm))
+            seen.append(plain(float(grad_norm)))
     return first_wrong(seen, RIGHT)

@@ -45,4 +45,4 @@ def run() -> object:
     duplicated.weight.main_grad[0, 0] = 3
     sharded.weight.main_grad[0, 0] = 4 * dist.get_rank()
     _, grad_norm, _ = optimizer.step()
-    return plain(grad_norm)
+    return plain(float(grad_norm))
