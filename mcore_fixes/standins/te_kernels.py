@@ -12,8 +12,6 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-rounds_to_tf32 = False  # as TE's fp32 GEMMs do on a GPU
-
 
 def generic_gemm(
     a: Tensor,
@@ -86,7 +84,7 @@ def te_general_grouped_gemm(
 def _multiply(a: Tensor, transpose_a: bool, b: Tensor, transpose_b: bool) -> Tensor:
     """cuBLAS is column-major, so what it calls A times B is B @ A here."""
     left, right = _rows(b), _rows(a)
-    if rounds_to_tf32:
+    if torch.backends.cuda.matmul.allow_tf32:  # on a GPU they always round
         left, right = _to_tf32(left), _to_tf32(right)
     return (left.t() if transpose_b else left) @ (right.t() if transpose_a else right)
 

@@ -77,7 +77,7 @@ def install() -> None:
         "module.base": _believe_in_cuda,
         "cross_entropy": _any_device,
         "cpp_extensions.fused_attn": te_attention.replace_kernels,
-        "attention.dot_product_attention.utils": te_attention.choose_for_cp_alone,
+        "attention.dot_product_attention.utils": te_attention.choose_only_if_needed,
         "attention.dot_product_attention.backends": te_attention.accept_fp32,
         "attention.dot_product_attention.context_parallel": te_attention.wait_only_once,
     }.items():

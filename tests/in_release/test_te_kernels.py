@@ -5,8 +5,6 @@ import torch
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch import optimizers
 
-from mcore_fixes.standins import te_kernels
-
 
 @pytest.mark.parametrize("is_adamw", [True, False])
 def test_fused_adam_is_torchs(is_adamw):
@@ -54,7 +52,7 @@ def test_norms_are_torchs(kind, zero_centered):
 
 
 def test_tf32_keeps_ten_bits(monkeypatch):
-    monkeypatch.setattr(te_kernels, "rounds_to_tf32", True)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     layer = te.Linear(1, 1, bias=False, device="cpu")
     layer.weight.data.fill_(1)
     inputs = torch.tensor([[1 + 2**-10], [1 + 2**-12], [-1 - 2**-10]])
