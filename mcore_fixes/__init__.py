@@ -2,6 +2,7 @@
 
 from .engine import bypasses as _bypasses
 from .engine import hooks as _hooks
+from .engine import settings as _settings
 from .engine import startup as _startup
 from .engine.ranks import check_ranks
 from .engine.states import status
@@ -10,4 +11,9 @@ from .version import __version__ as __version__
 
 __all__ = ["check_ranks", "status"]
 
-_hooks.install(_find_fixes(), [_startup.TARGET, _bypasses.TARGET])
+_own_targets = [_startup.TARGET, _bypasses.TARGET]
+if _settings.is_set(_settings.RECORD):
+    from .record.wrappers import TARGETS as _RECORDING
+
+    _own_targets += _RECORDING
+_hooks.install(_find_fixes(), _own_targets)

@@ -159,6 +159,8 @@ class Fix:
     upstream_commit: str | None = None  # one or more, whose change our patch brings back
     upstream_note: str | None = None  # where `affected` does not tell all about upstream's state
     limit: str | None = None  # what stays wrong while the fix is in force, in sentences
+    # What `check` finds of the bug: kinds of finding, with "gradient" or "update" for `differs`.
+    check_finds: tuple[str, ...] = ()
     every_rank: bool = True  # whether a rank without the plugin spoils the other ranks' results
     opt_in: bool = False  # it only observes, unless the user enables it
     observable: bool = True  # False if only a collective or a device sync could detect the bug
@@ -177,6 +179,11 @@ class Fix:
             return self.upstream_note
         fixed = [f"{name} {each.fixed_in}" for name, each in self.affected.items() if each.fixed_in]
         return f"fixed in {' and '.join(fixed)}" if fixed else "pending"
+
+    def setting_names(self) -> set[str]:
+        """The settings that its triggers ask about."""
+        expressions = filter(None, [self.requires, *(each.settings for each in self.triggers)])
+        return {name for each in expressions for name in compile(each, self.id, "eval").co_names}
 
     def lacks_its_other_project(self) -> bool:
         return self.only_with is not None and projects.folder(self.only_with) is None

@@ -11,11 +11,27 @@ ENABLE = "MCORE_FIXES_ENABLE"
 REPORT = "MCORE_FIXES_REPORT"
 STRICT = "MCORE_FIXES_STRICT"
 CHECK_RANKS = "MCORE_FIXES_CHECK_RANKS"
+RECORD = "MCORE_FIXES_RECORD"
+RECORD_STEPS = "MCORE_FIXES_RECORD_STEPS"
 ALL = "all"
+MOST_STEPS = 10_000  # in one range of steps to record
 
 
 def is_set(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def read_steps_to_record() -> set[int]:
+    """Empty for the default."""
+    steps: set[int] = set()
+    for item in os.environ.get(RECORD_STEPS, "").replace(",", " ").split():
+        first, _, last = item.partition("-")
+        is_range = first.isdecimal() and (last or first).isdecimal() and not item.endswith("-")
+        named = range(int(first), int(last or first) + 1) if is_range else range(0)
+        if not named or named[0] == 0 or len(named) > MOST_STEPS:
+            raise ValueError(f"{RECORD_STEPS} has {item!r}. Write steps from 1, as in 1,2,50-52.")
+        steps.update(named)
+    return steps
 
 
 def normalize_id(typed: str) -> str:

@@ -42,8 +42,7 @@ def test_declaration_is_in_whole_sentences(fix):
 
 @each_fix
 def test_triggers_name_only_known_settings(fix):
-    for expression in filter(None, [fix.requires, *(each.settings for each in fix.triggers)]):
-        assert set(compile(expression, fix.id, "eval").co_names) <= settings.KNOWN.keys()
+    assert fix.setting_names() <= settings.KNOWN.keys()
 
 
 @each_fix

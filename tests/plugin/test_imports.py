@@ -11,8 +11,8 @@ from tools.environments import ROOT
 ORDER = [
     ["__main__"],
     ["cli", "__init__"],
-    ["audit", "verify", "bundle", "report"],
-    ["recipe", "ranks", "standins"],
+    ["audit", "check", "verify", "bundle", "report"],
+    ["recipe", "record", "ranks", "standins"],
     ["fixes"],
     ["engine"],
     ["triggers"],

@@ -128,6 +128,7 @@ FIX = Fix(
             only_if="a gradient bucket other than the last is padded",
         )
     ],
+    check_finds=("update", "not-finite"),
     targets=[
         Target(
             wrap,

@@ -67,6 +67,7 @@ FIX = Fix(
             only_if="the loss mask is uneven over the sequence",
         )
     ],
+    check_finds=("gradient",),
     targets=[STEP_TARGET],
     report=f"{MEGATRON_LM}/issues/7452",
     opt_in=True,

@@ -85,6 +85,7 @@ FIX = Fix(
         ),
         When("mtp_num_layers", only_if="all tokens of a microbatch or of a CP rank are masked"),
     ],
+    check_finds=("not-finite",),
     targets=[
         STEP_TARGET,
         Target(wrap_roll_tensor, f"{MTP}:roll_tensor(tensor)", optional=True, innermost=True),

@@ -90,6 +90,7 @@ FIX = Fix(
             "runtime_gather_output=True",
         )
     ],
+    check_finds=("gradient",),
     targets=[
         Target(
             wrap,

@@ -94,6 +94,7 @@ FIX = Fix(
     checkpoints=TRAINED_WITH_THE_BUG,
     affected={"megatron-core": Releases("0.5")},
     triggers=[When("tensor_model_parallel_size > 1", only_if="the loss uses label smoothing")],
+    check_finds=("gradient",),
     targets=[
         Target(
             wrap,

@@ -90,6 +90,7 @@ FIX = Fix(
     triggers=[
         When("mtp_num_layers", only_if="sequences are packed, with padding between the documents")
     ],
+    check_finds=("gradient",),
     targets=[
         Target(
             wrap,

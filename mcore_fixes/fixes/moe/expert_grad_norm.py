@@ -123,6 +123,7 @@ FIX = Fix(
             only_if="the trainer adds expert parameters of its own, as LoRA does",
         ),
     ],
+    check_finds=("norm",),
     targets=[
         *constructor_targets(wrap_layer),
         Target(

@@ -211,6 +211,7 @@ FIX = Fix(
     requires="num_experts and moe_aux_loss_coeff and 'global_aux_loss' in "
     "moe_router_load_balancing_type",
     triggers=[When("data_parallel_size > 1"), When(only_if="the microbatches differ in size")],
+    check_finds=("gradient",),
     targets=[
         PROBE_TARGET,
         Target(wrap_init, f"{ROUTER}.__init__(self)"),

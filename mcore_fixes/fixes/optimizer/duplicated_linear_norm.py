@@ -95,6 +95,7 @@ FIX = Fix(
         When("moe_latent_size", releases=Releases("0.16")),
         When(only_if="the trainer builds a TELinear with parallel_mode='duplicated' of its own"),
     ],
+    check_finds=("norm",),
     targets=[
         Target(wrap_layer, f"{TE_LAYERS}:TELinear.__init__(self)"),
         Target(

@@ -73,5 +73,6 @@ FIX = Fix(
             only_if="the image has neither Transformer Engine nor apex",
         )
     ],
+    check_finds=("update",),
     targets=[Target(wrap, f"{DISTRIBUTED_OPTIMIZER}.load_state_dict(self, state_dict)")],
 )

@@ -73,6 +73,7 @@ FIX = Fix(
     "little clipping.",
     affected={"megatron-core": Releases("0.8", fixed_in="0.18")},
     triggers=[When("not perform_initialization and tensor_model_parallel_size > 1")],
+    check_finds=("norm",),
     targets=[
         Target(wrap, f"{LAYERS}:VocabParallelEmbedding.__init__(self)"),
         Target(wrap, f"{LAYERS}:ColumnParallelLinear.__init__(self)"),

@@ -143,6 +143,7 @@ FIX = Fix(
         When("mtp_num_layers"),
         When("overlap_grad_reduce and (data_parallel_size > 1 or context_parallel_size > 1)"),
     ],
+    check_finds=("gradient", "replicas"),
     targets=[
         Target(wrap_start_of_step, f"{SCHEDULES}:clear_embedding_activation_buffer(config, model)"),
         Target(

@@ -152,6 +152,7 @@ FIX = Fix(
         When("batch_p2p_comm"),
         When("variable_seq_lengths", only_if="the sequences differ in length"),
     ],
+    check_finds=("gradient",),
     targets=[
         Target(
             wrap_exchange,

@@ -204,6 +204,7 @@ FIX = Fix(
             only_if="a batch has another shape than the configured one",
         )
     ],
+    check_finds=("gradient",),
     targets=[
         Target(wrap_communicate, *COMMUNICATE, runs_in="MegatronModule"),
         Target(wrap_interleaved, f"{PIPELINING}_with_interleaving(*, forward_only)"),

@@ -60,5 +60,6 @@ FIX = Fix(
             only_if="one of Megatron's local layers has a frozen weight and a trainable bias",
         )
     ],
+    check_finds=("no-gradient", "gradient"),
     targets=[Target(wrap, f"{LAYERS}:LinearWithFrozenWeight.backward(ctx, grad_output)")],
 )

@@ -78,6 +78,7 @@ FIX = Fix(
             only_if="the model all-reduces a non-contiguous tensor",
         )
     ],
+    check_finds=("gradient", "replicas"),
     targets=[Target(wrap, "megatron.core.tensor_parallel.mappings:_reduce(input_)")],
     report=f"{MEGATRON_LM}/pull/5338",
     upstream_commit="60f338a9cd328e71b272c42d6723ebeabb51fef3",

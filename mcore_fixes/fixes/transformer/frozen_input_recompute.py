@@ -174,6 +174,7 @@ FIX = Fix(
             only_if="--recompute-modules names mlp",
         ),
     ],
+    check_finds=("no-gradient", "gradient"),
     targets=[
         Target(
             wrap_checkpoint,

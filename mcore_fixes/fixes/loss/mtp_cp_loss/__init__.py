@@ -178,6 +178,7 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.14", fixed_in="0.21")},
     requires="mtp_num_layers and context_parallel_size > 1",
     triggers=[When("not calculate_per_token_loss"), When(releases=Releases("0.17"))],
+    check_finds=("gradient",),
     targets=[
         Target(
             wrap,

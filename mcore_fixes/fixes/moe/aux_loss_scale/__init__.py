@@ -51,6 +51,7 @@ FIX = Fix(
             only_if="the router is given a padding mask",
         ),
     ],
+    check_finds=("gradient",),
     targets=[
         PROBE_TARGET,
         Target(router.wrap_init, f"{ROUTER}.__init__(self)"),

@@ -124,6 +124,7 @@ FIX = Fix(
             "transformer_impl != 'local' and not moe_grouped_gemm"
         ),
     ],
+    check_finds=("gradient", "replicas"),
     targets=[
         *constructor_targets(wrap_layer),
         Target(wrap_grouped_mlp, f"{GROUPED_MLP}.__init__(self)", optional=True),

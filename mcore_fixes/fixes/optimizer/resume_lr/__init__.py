@@ -57,6 +57,7 @@ FIX = Fix(
         ),
         When("decoupled_lr", releases=Releases("0.16", fixed_in="0.19")),
     ],
+    check_finds=("update",),
     targets=[
         Target(override.wrap_scheduler, f"{SCHEDULER}.__init__(self)"),
         Target(weight_decay.wrap, f"{SCHEDULER}.load_state_dict(self)", innermost=True),

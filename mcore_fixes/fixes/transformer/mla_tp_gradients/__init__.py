@@ -30,6 +30,7 @@ FIX = Fix(
         When("transformer_impl == 'local'"),
         When(releases=Releases(fixed_in="0.14")),
     ],
+    check_finds=("gradient", "replicas"),
     targets=[
         Target(
             rotary_key.wrap,
