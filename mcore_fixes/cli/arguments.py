@@ -10,7 +10,7 @@ from .. import projects
 from ..engine import registry, settings
 from ..fix import Fix
 from ..version import __version__
-from . import audit, patch, report, require, status, verify
+from . import audit, check, patch, report, require, status, verify
 
 LONGEST_DEADLINE = 24 * 60 * 60  # seconds
 
@@ -32,6 +32,7 @@ def _build_parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _set_up_audit(commands.add_parser("audit", help="say which bugs a run's settings expose it to"))
+    _set_up_check(commands.add_parser("check", help="look for bugs in a recorded run"))
     _set_up_report(commands.add_parser("report", help="say which fixes fired in a job"))
     _set_up_status(commands.add_parser("status", help="show each fix's state"))
     _set_up_verify(commands.add_parser("verify", help="run each bug without its fix and with it"))
@@ -61,6 +62,18 @@ def _set_up_audit(command: ArgumentParser) -> None:
         help="the run's Transformer Engine (default: installed)",
     )
     command.set_defaults(run=audit.run)
+
+
+def _set_up_check(command: ArgumentParser) -> None:
+    _add_json(command)
+    command.add_argument("folder", type=Path, metavar="RUN", help=f"the job's {settings.RECORD}")
+    command.add_argument(
+        "--against",
+        type=Path,
+        metavar="REFERENCE",
+        help="a record of the same steps in another layout or release, or with other fixes",
+    )
+    command.set_defaults(run=check.run)
 
 
 def _set_up_report(command: ArgumentParser) -> None:

@@ -1,0 +1,44 @@
+"""Arithmetic on sketches, in plain Python."""
+
+from __future__ import annotations
+
+import math
+import operator
+import struct
+from typing import NamedTuple, Sequence
+
+Vector = Sequence[float]
+
+
+class Deviation(NamedTuple):
+    """Of a vector from its reference. All three are relative to the reference's norm."""
+
+    distance: float
+    scale: float
+    scatter: float  # the part of the distance that no scale explains
+
+
+def unpack(content: bytes) -> Vector:
+    return struct.unpack(f"<{len(content) // 4}f", content)
+
+
+def add_up(vectors: Sequence[Vector]) -> Vector:
+    return vectors[0] if len(vectors) == 1 else list(map(sum, zip(*vectors)))
+
+
+def norm(vector: Vector) -> float:
+    return math.hypot(*vector)
+
+
+def is_finite(vector: Vector) -> bool:
+    return math.isfinite(sum(vector))
+
+
+def compare(vector: Vector, reference: Vector, floor: float = 0) -> Deviation:
+    """A reference that is smaller than `floor` counts as that large."""
+    size, difference = max(norm(reference), floor), math.dist(vector, reference)
+    if size == 0:
+        return Deviation(1.0 if difference else 0.0, scale=1.0, scatter=1.0 if difference else 0.0)
+    along = sum(map(operator.mul, map(operator.sub, vector, reference), reference)) / size**2
+    distance = difference / size
+    return Deviation(distance, 1 + along, math.sqrt(max(distance**2 - along**2, 0)))
