@@ -2,8 +2,8 @@
 
     ./dev sweep megatron-core==0.16.1 [--cases N] [--seed N] [CASE ...]
 
-A case is its options joined with `+`, as in sp+ep+per-token: see tools/oracle/options.py. The
-opt-in fixes are on, unless the environment says otherwise.
+A case is its options joined with `+`, as in sp+ep+per-token: see tools/oracle/options.py. Each runs
+with the opt-in fixes on. One that could meet their bugs also runs as the default install has it.
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ from __future__ import annotations
 import argparse
 import functools
 import json
-import os
 import random
 import subprocess
 import sys
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Callable, Iterator
 
 from mcore_fixes import audit, triggers
@@ -24,19 +24,21 @@ from mcore_fixes.engine import registry
 from mcore_fixes.recipe import settings
 
 from . import environments
-from .oracle.options import OPTIONS, case_of
+from .oracle.drawing import draw
+from .oracle.options import case_of
 
-MOST_RANKS = 8
 FAILURES = ("differs", "broke")
-FALSE_TRIGGER = "with a false trigger"
 Oracle = Callable[[str], Any]
 
 
 @contextmanager
-def oracle(setup: environments.Setup, verbose: bool = False, **variables: str) -> Iterator[Oracle]:
+def oracle(
+    setup: environments.Setup, verbose: bool = False, keep_in: Path | None = None, **variables: str
+) -> Iterator[Oracle]:
     """A function from a case's name to its verdict. The release is imported once."""
+    keeping = ["--keep-in", str(keep_in)] if keep_in else []
     with subprocess.Popen(
-        [setup.base.interpreter(), "-m", "tools.oracle"],
+        [setup.base.interpreter(), "-m", "tools.oracle", *keeping],
         env={**setup.environment(), "MCORE_FIXES_ENABLE": "all", **variables},
         cwd=environments.ROOT,
         stdin=subprocess.PIPE,
@@ -56,42 +58,35 @@ def oracle(setup: environments.Setup, verbose: bool = False, **variables: str) -
         yield verdict
 
 
-def false_triggers(name: str, hits: list[str], version: str, te: str | None = None) -> list[str]:
-    """The fixes whose hits in that case belie what `audit` says of it."""
+def audit_case(name: str, version: str, te: str | None) -> dict[str, set[str]]:
+    """By fix, what `audit` says of the case's layouts."""
     layouts = case_of(name), case_of(name).after_resuming()
     runs = [settings.add_derived({**settings.DEFAULTS, **each.as_arguments()}) for each in layouts]
-    versions: dict[str, str | None] = {triggers.CORE: version, triggers.TE: te or "0"}
+    versions: triggers.Versions = {triggers.CORE: version, triggers.TE: te or "0"}
+    fixes = registry.fixes().values()
+    return {fix.id: {audit.judge(fix, run, versions).verdict for run in runs} for fix in fixes}
+
+
+def false_triggers(name: str, hits: list[str], version: str, te: str | None = None) -> list[str]:
+    """The fixes whose hits in that case belie what `audit` says of it."""
     found = []
-    for fix in registry.fixes().values():
-        said = {audit.judge(fix, run, versions).verdict for run in runs}
-        is_too_narrow = fix.id in hits and said == {audit.NOT_EXPOSED}
-        is_too_wide = fix.id not in hits and audit.EXPOSED in said
+    for fix_id, said in audit_case(name, version, te).items():
+        is_too_narrow = fix_id in hits and said == {audit.NOT_EXPOSED}
+        is_too_wide = fix_id not in hits and audit.EXPOSED in said
         if is_too_narrow or is_too_wide:
-            found.append(fix.id)
+            found.append(fix_id)
     return found
 
 
-def random_cases(seed: int) -> Iterator[str]:
+def random_cases(seed: int, count: int, verdict: Oracle) -> Iterator[str]:
+    """Those that Megatron accepts. Half are in bf16, and half of each half have experts."""
     chance = random.Random(seed)
-    while True:
-        chosen = chance.sample(list(OPTIONS), chance.randint(2, 7))
-        name = "+".join(option for option in OPTIONS if option in chosen)
-        case = case_of(name)
-        # global-aux's reference has larger micro batches, which weight masked tokens otherwise.
-        # The stand-in for attention has no sinks.
-        apart = [("global-aux", "reshard"), ("sinks", "mla")]
-        apart += [("sinks", cp) for cp in ("cp", "cp-a2a", "cp-gather")]
-        apart += [("vs-local", "zero-centered")]  # which the local spec's norm lacks
-        if "per-token" not in chosen:
-            apart += [("global-aux", "uneven"), ("global-aux", "empty")]
-        if "untied" not in chosen:  # Megatron refuses to defer for a frozen weight
-            apart += [("frozen", "defer")]
-        is_comparable = not any(set(pair) <= set(chosen) for pair in apart)
-        is_moe_without_sp = (
-            "tp" in chosen and "sp" not in chosen and "num_moe_experts" in case.config
-        )
-        if case.world_size <= MOST_RANKS and is_comparable and not is_moe_without_sp:
-            yield name
+    for number in range(count):
+        while True:
+            name = draw(chance, is_bf16=number % 2 == 1, has_experts=number % 4 > 1)
+            if verdict(name)["kind"] != "refused":
+                yield name
+                break
 
 
 def shrunk(name: str, verdict: Oracle) -> str:
@@ -99,48 +94,58 @@ def shrunk(name: str, verdict: Oracle) -> str:
     options = name.split("+")
     for option in options:
         fewer = "+".join(each for each in options if each != option)
-        if verdict(fewer)["kind"] == verdict(name)["kind"]:
-            return shrunk(fewer, verdict) if fewer else fewer
+        if fewer and verdict(fewer)["kind"] == verdict(name)["kind"]:
+            return shrunk(fewer, verdict)
     return name
 
 
-def main() -> int:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("release", type=environments.release, metavar="megatron-core==VERSION")
     parser.add_argument("names", nargs="*", metavar="CASE", help="default: random ones")
     parser.add_argument("--cases", type=int, default=200, help="that Megatron accepts")
-    parser.add_argument("--transformer-engine", default="2.16.1", metavar="VERSION")
+    parser.add_argument("--transformer-engine", metavar="VERSION", help="default: one that fits")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-shrinking", action="store_true")
+    parser.add_argument("--keep-in", type=Path, metavar="DIR", help="for each case's records")
     parser.add_argument("--verbose", action="store_true", help="show the ranks' own output")
-    arguments = parser.parse_intermixed_args()
-    variables = {k: v for k, v in os.environ.items() if k.startswith("MCORE_FIXES_")}
-    kinds: Counter[str] = Counter()
-    smallest: dict[str, str] = {}
-    version, te = arguments.release.version, arguments.transformer_engine
-    setup = environments.setup_for(arguments.release).beside(f"transformer-engine=={te}")
-    with oracle(setup, arguments.verbose, **variables) as verdict:
-        for name in arguments.names or random_cases(arguments.seed):
-            found = verdict(name)
-            kinds[found["kind"]] += 1
+    return parser.parse_intermixed_args()
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    release = arguments.release
+    te = arguments.transformer_engine or environments.TE_FOR_TORCH[release.torch]
+    setup = environments.setup_for(release).beside(f"transformer-engine=={te}")
+    opt_in = [fix.id for fix in registry.fixes().values() if fix.opt_in]
+    kinds: dict[str, Counter[str]] = {"with opt-in fixes": Counter(), "by default": Counter()}
+    failures = []
+    with oracle(setup, arguments.verbose, arguments.keep_in) as verdict:
+        for name in arguments.names or random_cases(arguments.seed, arguments.cases, verdict):
+            found, said = verdict(name), audit_case(name, release.version, te)
+            may_differ = any(said[fix_id] != {audit.NOT_EXPOSED} for fix_id in opt_in)
+            by_default = verdict(f"{name}+default") if may_differ else found
+            kinds["with opt-in fixes"][found["kind"]] += 1
+            kinds["by default"][by_default["kind"]] += 1
             print(name, found["kind"], *found["hits"], found["detail"], flush=True)
-            ran = found["kind"] in ("agrees", "differs") and not variables
-            if ran and (false := false_triggers(name, found["hits"], version, te)):
-                kinds[FALSE_TRIGGER] += 1
-                print(f"  {FALSE_TRIGGER}:", *false)
-            if found["kind"] in FAILURES and not arguments.names:
-                # A known small failure inside it saves the search.
-                own = set(name.split("+"))
-                known = next((each for each in smallest if set(each.split("+")) <= own), None)
-                small = known or shrunk(name, verdict)
-                smallest[small] = verdict(small)["detail"]
-            if sum(kinds.values()) - kinds["refused"] - kinds[FALSE_TRIGGER] == arguments.cases:
-                break
-    print(", ".join(f"{count} {kind}" for kind, count in kinds.items()))
-    for name, detail in smallest.items():
-        print(f"smallest: {name}: {detail}")
-    return int(any(kinds[kind] for kind in (*FAILURES, FALSE_TRIGGER)))
+            if by_default["kind"] != found["kind"]:
+                print("  by default:", by_default["kind"], *by_default["suspects"])
+            if found["kind"] in FAILURES:
+                failures.append(name)
+            elif false := false_triggers(name, found["hits"], release.version, te):
+                kinds["with opt-in fixes"]["with a false trigger"] += 1
+                print("  with a false trigger:", *false)
+        for install, counts in kinds.items():
+            print(f"{install}:", ", ".join(f"{count} {kind}" for kind, count in counts.items()))
+        smallest: list[str] = []
+        for name in [] if arguments.no_shrinking else failures:
+            # A known small failure inside it saves the search.
+            if not any(set(each.split("+")) <= set(name.split("+")) for each in smallest):
+                smallest.append(shrunk(name, verdict))
+                print(f"smallest: {smallest[-1]}: {verdict(smallest[-1])['detail']}", flush=True)
+    return int(bool(failures or kinds["with opt-in fixes"]["with a false trigger"]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Trains Megatron's GPTModel under a parallel layout, and compares each step with one rank's.
+"""Trains Megatron's GPTModel under a parallel layout and on one rank, and has `check` compare them.
 
-`check` needs torch and megatron-core, and on gloo `prepare` has to come first.
+It needs torch and megatron-core, and on gloo `prepare` has to come first.
 """
 
 from __future__ import annotations
@@ -8,21 +8,28 @@ from __future__ import annotations
 import importlib
 import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Callable, NamedTuple
 
+from mcore_fixes.check import judge
+from mcore_fixes.check.result import Finding
 from mcore_fixes.ranks.launch import VALUE, Result, launch
 from mcore_fixes.ranks.placement import Placement
 
 from .case import Case
 
 DEADLINE = 120.0
+MOST_NAMED = 3
 
 
 class Verdict(NamedTuple):
-    kind: str  # "agrees", "differs", "refused" (by Megatron's own checks) or "broke"
+    # "agrees", "differs", "unclear" (`check` cannot judge), "refused" (by Megatron) or "broke"
+    kind: str
     detail: str = ""
     hits: frozenset[str] = frozenset()  # the fixes that met their bug, on any rank
     left_alone: frozenset[str] = frozenset()  # those that warned of something they do not cure
+    findings: frozenset[str] = frozenset()  # their kinds
+    suspects: frozenset[str] = frozenset()  # the fixes that `check` names for them
 
 
 def prepare(backend: str) -> None:
@@ -32,32 +39,44 @@ def prepare(backend: str) -> None:
     importlib.import_module(f"{__name__}.training")
 
 
-def check(case: Case, backend: str = "gloo") -> Verdict:
-    from .compare import first_difference, lasting_difference
-
+def check(case: Case, backend: str = "gloo", keep_in: Path | None = None) -> Verdict:
+    """`keep_in` gets the records, in the folders `run`, `reference` and `resumed`."""
     if backend == "nccl":
         case = case.on_gpus()
-    cases = [case, case.on_one_rank()]
-    if case.rounds_coarsely:
-        cases.append(case.on_one_rank().in_other_precision())
-    with tempfile.TemporaryDirectory(prefix="mcore-fixes-") as folder:
-        runs = []
-        for each in cases:
-            results = on_ranks(each, partial(_on_a_rank, each, folder), backend)
+    runs = {"run": case, "reference": case.on_one_rank()}
+    comparisons = [("run", "reference")]
+    if case.resumes:
+        runs["resumed"] = case.after_resuming()
+        comparisons.append(("resumed", "run"))
+    with tempfile.TemporaryDirectory(prefix="mcore-fixes-") as temporary:
+        folder, outcomes = keep_in or Path(temporary), []
+        for name, each in runs.items():
+            work = partial(_on_a_rank, each, folder / name, temporary, name == "resumed")
+            results = on_ranks(each, work, backend)
             failure = next((result for result in results if result.kind != VALUE), None)
             if failure:
                 is_refusal = str(failure.content).startswith("Refused")
-                where = "" if each is case else "on one rank: "
-                return Verdict("refused" if is_refusal else "broke", f"{where}{failure.content}")
-            runs.append([result.content for result in results])
-    ranks, [reference] = runs[:2]
-    if case.rounds_coarsely:
-        difference = lasting_difference(ranks, reference, other_precision=runs[2][0])
-    else:
-        difference = first_difference(ranks, reference)
-    hits = frozenset(fix_id for rank in ranks for fix_id in rank.hits)
-    left_alone = frozenset(fix_id for rank in ranks for fix_id in rank.left_alone)
-    return Verdict("differs" if difference else "agrees", difference or "", hits, left_alone)
+                return Verdict("refused" if is_refusal else "broke", f"{name}: {failure.content}")
+            if name != "reference":
+                outcomes += [result.content for result in results]
+        judged = [judge(folder / run, folder / reference) for run, reference in comparisons]
+    findings = [finding for result in judged for finding in result.findings]
+    reasons = [reason for result in judged for reason in result.cannot_judge]
+    kind = "differs" if findings else "unclear" if reasons else "agrees"
+    return Verdict(
+        kind,
+        detail="; ".join(map(_describe, findings[:MOST_NAMED]) if findings else reasons),
+        hits=frozenset(fix_id for each in outcomes for fix_id in each.hits),
+        left_alone=frozenset(fix_id for each in outcomes for fix_id in each.left_alone),
+        findings=frozenset(finding.kind for finding in findings),
+        suspects=frozenset(fix_id for finding in findings for fix_id in finding.fixes),
+    )
+
+
+def _describe(finding: Finding) -> str:
+    what = f"{finding.quantity} of {finding.tensor}" if finding.tensor else finding.detail
+    size = "" if finding.distance is None else f", {finding.distance:.1%} off"
+    return f"step {finding.step}, {finding.kind}: {what}{size}"
 
 
 def on_ranks(
@@ -77,7 +96,8 @@ def on_ranks(
         return launch(meet, work, seats, deadline, placement.start_method)
 
 
-def _on_a_rank(case: Case, folder: str) -> object:
-    from .training import train
+def _on_a_rank(case: Case, records: Path, checkpoint: str, is_resumed: bool) -> object:
+    from . import training
 
-    return train(case, folder)
+    training.start_recording(records, "3-4" if is_resumed else "1-4")
+    return training.train(case, checkpoint, is_resumed)

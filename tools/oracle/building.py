@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
+import os
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 from unittest import mock
@@ -12,7 +13,6 @@ from unittest import mock
 import torch
 
 from mcore_fixes import projects
-from mcore_fixes.standins import te_kernels
 from mcore_fixes.standins import transformer_engine as te_on_cpu
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import (
@@ -54,6 +54,8 @@ def make_configs(case: Case) -> Configs:
     values = {**CONFIG_DEFAULTS, "pipeline_dtype": torch.float32, **case.config}
     if values.get("bf16"):
         values.update(params_dtype=torch.bfloat16, pipeline_dtype=torch.bfloat16)
+    if values.get("fp16"):
+        values.update(params_dtype=torch.float16, pipeline_dtype=torch.float16)
     if values.get("gated_linear_unit"):
         values["activation_func"] = torch.nn.functional.silu
     model = MLATransformerConfig if values.get("multi_latent_attention") else TransformerConfig
@@ -86,11 +88,23 @@ def start(config: TransformerConfig) -> None:
     tensor_parallel.model_parallel_cuda_manual_seed(1)
 
 
+def _make_hybrid_spec(config: TransformerConfig, stage: int | None) -> Any:
+    from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
+
+    os.environ["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"  # as deterministic mode demands
+    spec = specs.get_transformer_block_with_experimental_attention_variant_spec(config, stage)
+    if not torch.cuda.is_available():
+        layers.do_without_fla()
+    return spec
+
+
 def _chunk(case: Case, config: TransformerConfig, stage: int | None) -> GPTModel:
     use_te = case.transformer_impl == "transformer_engine"
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(
         config, use_te, config.normalization, vp_stage=stage
     )
+    if case.is_hybrid:
+        spec = _make_hybrid_spec(config, stage)
     more = {}
     if config.mtp_num_layers:
         more["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, use_te, stage)
@@ -103,6 +117,7 @@ def _chunk(case: Case, config: TransformerConfig, stage: int | None) -> GPTModel
         post_process=parallel_state.is_pipeline_last_stage(False, stage),
         share_embeddings_and_output_weights=not case.untie_embeddings_and_output_weights,
         position_embedding_type=case.position_embedding_type,
+        parallel_output=not case.gathers_logits,
         vp_stage=stage,
         **more,
     )
@@ -119,10 +134,7 @@ def _chunk(case: Case, config: TransformerConfig, stage: int | None) -> GPTModel
             # Only TE's layers ignore that setting. Megatron's own would ask for buffers.
             module.config = copy.copy(config)
             module.config.defer_embedding_wgrad_compute = False
-    for name, parameter in model.named_parameters():
-        is_tied = "output_layer" in name and model.share_embeddings_and_output_weights
-        if case.freeze_embeddings and ("embedding" in name or is_tied):
-            parameter.requires_grad_(False)
+    layers.change_as_a_trainer(case, model)
     return model.cuda()
 
 
@@ -130,7 +142,7 @@ def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]
     """This rank's chunks under DDP, and their optimizer."""
     if case.needs_te and projects.folder("transformer-engine") is None:
         raise Refused("this case needs Transformer Engine")
-    te_kernels.rounds_to_tf32 = case.tf32
+    torch.backends.cuda.matmul.allow_tf32 = case.tf32
     config, ddp_config, optimizer_config = make_configs(case)
     if not parallel_state.model_parallel_is_initialized():
         start(config)
@@ -151,8 +163,8 @@ def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]
         except (AssertionError, ValueError) as error:
             raise Refused(error) from error
     for chunk in chunks:
-        weights.seed(chunk)
-    if config.bf16:
+        weights.seed(chunk, case.seed)
+    if config.bf16 or config.fp16:
         chunks = [Float16Module(config, chunk) for chunk in chunks]
     models = [
         DistributedDataParallel(config, ddp_config, chunk, disable_bucketing=index > 0)

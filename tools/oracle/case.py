@@ -53,6 +53,7 @@ LAYOUT = {
     "wgrad_deferral_limit",
     "gradient_accumulation_fusion",
     "cp_comm_type",
+    "cross_entropy_fusion_impl",
 }
 # The fields that Megatron accepts only together with that kind of parallelism.
 NEEDING = {
@@ -85,7 +86,18 @@ class Case:
     uneven_masks: bool = False
     empty_masks: bool = False  # nothing of one microbatch counts, nor the middle half of another
     freeze_embeddings: bool = False
-    resume_after: int | None = None  # the step after which to save, build anew and load
+    freeze_linear_weights: bool = False
+    is_packed: bool = False
+    label_smoothing: bool = False
+    gathers_logits: bool = False
+    reduces_a_view: bool = False
+    seed: int = 0  # of the weights and the batches
+    fixes_off: tuple[str, ...] = ()
+    is_default_install: bool = False  # without the opt-in fixes
+    # Bugs of a fork, which the reference does not have.
+    planted_scale: float | None = None  # of one gradient
+    drops_all_reduce: bool = False  # of the final norm's gradient, under sequence parallelism
+    resumes: bool = False  # another job resumes from its checkpoint after two steps
     resume_in_another_layout: bool = False
 
     def with_(self, **settings: Any) -> Case:
@@ -108,12 +120,8 @@ class Case:
         return self.transformer_impl != "local" or has_cp or "multi_latent_attention" in self.config
 
     @property
-    def rounds_coarsely(self) -> bool:
-        return self.tf32 or self.config.get("bf16", False)
-
-    def in_other_precision(self) -> Case:
-        """How far this is from the case shows how much rounding alone changes."""
-        return self.with_(bf16=not self.config.get("bf16"), tf32=False, grad_reduce_in_fp32=True)
+    def is_hybrid(self) -> bool:
+        return "linear_attention_freq" in self.config
 
     def on_gpus(self) -> Case:
         """There TE's fp32 GEMMs use TF32, and its attention at CP>1 takes only 16 bits."""
@@ -124,7 +132,12 @@ class Case:
     def on_one_rank(self) -> Case:
         """The reference, which takes the same sequences in the same microbatches."""
         reference = self.without(*LAYOUT).with_(
-            data_parallel_size=1, resume_after=None, resume_in_another_layout=False
+            data_parallel_size=1,
+            resumes=False,
+            resume_in_another_layout=False,
+            planted_scale=None,
+            drops_all_reduce=False,
+            fixes_off=(),
         )
         if self.against_local:
             reference = reference.without("moe_grouped_gemm").with_(transformer_impl="local")
@@ -153,7 +166,6 @@ class Case:
 
     def as_arguments(self) -> dict[str, Any]:
         """The case under Megatron-LM's names, for the fixes' triggers."""
-        resumes = self.resume_after is not None
         return {
             **vars(self),
             **CONFIG_DEFAULTS,
@@ -161,6 +173,6 @@ class Case:
             **self.config,
             "num_experts": self.config.get("num_moe_experts"),
             "dist_ckpt_optim_fully_reshardable": self.resume_in_another_layout,
-            "save": resumes,
-            "load": resumes,
+            "save": self.resumes,
+            "load": self.resumes,
         }

@@ -78,17 +78,88 @@ OPTIONS: dict[str, Mapping[str, object]] = {
         "gradient_accumulation_fusion": True,
     },
     "defer-limit": {"wgrad_deferral_limit": 2},
-    "resume": {"resume_after": 2},
-    "reshard": {"resume_after": 2, "resume_in_another_layout": True},
+    "resume": {"resumes": True},
+    "reshard": {"resumes": True, "resume_in_another_layout": True},
+    "packed": {**_TE, "is_packed": True, "micro_batch_size": 1},
+    "hybrid": {
+        **_TE,
+        "experimental_attention_variant": "gated_delta_net",
+        "linear_attention_freq": 2,
+        "deterministic_mode": True,
+        "gated_linear_unit": True,
+        "normalization": "RMSNorm",
+        "add_bias_linear": False,
+        **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 4),
+        **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+    },
+    "learned-positions": {"position_embedding_type": "learned_absolute"},
+    "usual-adam": {"lr": 3e-4, "adam_eps": 1e-8, "clip_grad": 1.0},
+    # The sweep draws none of the rest.
+    "fp16": {"fp16": True, "initial_loss_scale": 2.0**10},
+    "frozen-weights": {"freeze_linear_weights": True},
+    "smoothing": {"label_smoothing": True},
+    "gathered": {"gathers_logits": True},
+    "view": {"reduces_a_view": True},
+    "te-loss": {**_TE, "cross_entropy_loss_fusion": True, "cross_entropy_fusion_impl": "te"},
+    "default": {"is_default_install": True},
+    "times-1.1": {"planted_scale": 1.1},
+    "times-1.25": {"planted_scale": 1.25},
+    "dropped-all-reduce": {"drops_all_reduce": True},
+}
+# The options that can end in a size.
+SIZED = {
+    **dict.fromkeys(["tp", "sp"], "tensor_model_parallel_size"),
+    **dict.fromkeys(["pp", "vpp"], "pipeline_model_parallel_size"),
+    **dict.fromkeys(["cp", "cp-a2a", "cp-gather"], "context_parallel_size"),
+    "dp": "data_parallel_size",
+    "ep": "expert_model_parallel_size",
 }
 
 
 def case_of(name: str) -> Case:
-    chosen = set(name.split("+")) - {""}
-    if chosen - OPTIONS.keys():
-        raise KeyError(f"{name} has options other than {', '.join(OPTIONS)}")
-    case = Case()
+    """Beyond OPTIONS: `tp3` for a size other than 2, `off:ID` to disable a fix, and `seed:N`."""
+    words = set(name.split("+")) - {""}
+    fixes_off = tuple(word[len("off:") :] for word in words if word.startswith("off:"))
+    seeds = [int(word[len("seed:") :]) for word in words if word.startswith("seed:")]
+    sizes = {}
+    for word in (each for each in words if ":" not in each):
+        if word not in OPTIONS and word[:-1] in SIZED and word[-1] in "34":
+            sizes[word[:-1]] = int(word[-1])
+        elif word in OPTIONS:
+            sizes[word] = 2
+        else:
+            raise KeyError(f"{word} is none of {', '.join(OPTIONS)}")
+    case = Case(fixes_off=fixes_off, seed=max(seeds, default=0))
     for option, settings in OPTIONS.items():
-        if option in chosen:
+        if option in sizes:
             case = case.with_(**settings)
-    return case
+    for option, size in sizes.items():
+        if size > 2:
+            case = case.with_(**{SIZED[option]: size})
+    return _enlarged(case, sizes) if max(sizes.values(), default=2) > 2 else case
+
+
+def _enlarged(case: Case, sizes: dict[str, int]) -> Case:
+    """With dimensions that 3 and 4 divide."""
+    larger = {
+        "num_moe_experts": 12,
+        "moe_shared_expert_intermediate_size": 12,
+        "num_query_groups": 4 if 4 in sizes.values() else 6,
+        "q_lora_rank": 12,
+        "kv_lora_rank": 16,
+        "linear_num_key_heads": 12,
+        "linear_num_value_heads": 12,
+    }
+    stages = case.config.get("pipeline_model_parallel_size", 1)
+    stages *= case.config.get("virtual_pipeline_model_parallel_size", 1)
+    return case.with_(
+        **{name: value for name, value in larger.items() if name in case.config},
+        hidden_size=24,
+        ffn_hidden_size=24,
+        num_attention_heads=12,
+        num_layers=max(stages, 2),
+        vocab_size=48,
+        seq_length=24,
+        micro_batch_size=1,
+        num_microbatches=6 if 3 in sizes.values() else 4,
+    )

@@ -1,32 +1,50 @@
-"""Three steps on one rank, through Megatron's schedule, and a record of each."""
+"""A case's steps on one rank, through Megatron's schedule."""
 
 from __future__ import annotations
 
-from typing import Iterator
+import hashlib
+import os
+from functools import partial
+from pathlib import Path
+from typing import Iterator, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mcore_fixes.engine import registry
-from mcore_fixes.engine.registry import Topic
+from mcore_fixes.engine import hooks, registry, settings
+from mcore_fixes.engine.registry import Mode, Topic
+from mcore_fixes.record import wrappers
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from . import resuming, weights
+from . import resuming
 from .building import build
 from .case import Case
-from .compare import Record, Step, Values
 
-STEPS = 3
+STEPS = 2  # and as many again after a checkpoint
+PLANTED_IN = "layers.0.self_attention.linear_proj.weight"
+
+
+class Outcome(NamedTuple):
+    weights: str  # a digest
+    hits: list[str]
+    left_alone: list[str]
+
+
+def start_recording(folder: Path, steps: str) -> None:
+    """As the variables would have done, had they been set when the plugin was imported."""
+    os.environ.update({settings.RECORD: str(folder), settings.RECORD_STEPS: steps})
+    hooks.install([], wrappers.TARGETS)
 
 
 def batches(case: Case, step: int) -> Iterator[tuple[Tensor, ...]]:
     """This rank's part of a global batch that depends on no layout."""
     replicas, count = case.data_parallel_size, case.num_microbatches
     shape = count, replicas, case.micro_batch_size, case.seq_length
-    generator = torch.Generator().manual_seed(step)
+    generator = torch.Generator().manual_seed(1000 * case.seed + step)
     tokens, labels = torch.randint(case.vocab_size, (2, *shape), generator=generator)
     mask = torch.rand(shape, generator=generator) < (0.7 if case.uneven_masks else 2)
     if case.empty_masks:
@@ -43,15 +61,23 @@ def batches(case: Case, step: int) -> Iterator[tuple[Tensor, ...]]:
         yield (*(each[:, own].contiguous() for each in mine), own.repeat(shape[2], 1))
 
 
-def forward(data: Iterator[tuple[Tensor, ...]], model: DistributedDataParallel) -> object:
+def forward(
+    case: Case, data: Iterator[tuple[Tensor, ...]], model: DistributedDataParallel
+) -> object:
     tokens, labels, mask, positions = next(data)
+    length = tokens.size(1)
 
     def loss(losses: Tensor) -> object:
         total, count = (losses.float() * mask).sum(), mask.sum().int()
         return total, count, (total.item(), count.item())
 
-    future = torch.ones(1, 1, *[tokens.size(1)] * 2, device=tokens.device).triu(1).bool()
-    return model(tokens, positions, future, labels=labels, loss_mask=mask.float()), loss
+    inputs = {"labels": labels, "loss_mask": mask.float()}
+    if case.is_packed:  # two documents of unequal lengths
+        bounds = torch.tensor([0, length // 4 + 1, length], dtype=torch.int32).cuda()
+        packing = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=length, max_seqlen_kv=length)
+        return model(tokens, positions, None, packed_seq_params=packing, **inputs), loss
+    future = torch.ones(1, 1, length, length, device=tokens.device).triu(1).bool()
+    return model(tokens, positions, future, **inputs), loss
 
 
 def forward_and_backward(
@@ -62,7 +88,7 @@ def forward_and_backward(
         model.zero_grad_buffer()
     optimizer.zero_grad()
     return get_forward_backward_func()(
-        forward_step_func=forward,
+        forward_step_func=partial(forward, case),
         data_iterator=[batches(case, step) for _ in models],
         model=models,
         num_microbatches=case.num_microbatches,
@@ -71,51 +97,42 @@ def forward_and_backward(
     )
 
 
-def _values(piece: weights.Piece, tensor: Tensor, valid: range | None = None) -> Values:
-    own = (
-        slice(None) if valid is None else (valid.start <= piece.local) & (piece.local < valid.stop)
-    )
-    values = tensor.detach().flatten().cpu()[piece.local[own]]
-    return Values(piece.key, piece.in_whole[own].numpy(), values.double().numpy())
-
-
-def _reduced_range(optimizer: MegatronOptimizer, parameter: Tensor) -> range | None:
-    """The distributed optimizer reduces only a rank's own range of each gradient."""
-    parts = [each for each in optimizer.chained_optimizers if hasattr(each, "model_param_gbuf_map")]
-    for part in parts:
-        if parameter in part.model_param_gbuf_map:
-            own = part._get_model_param_range_map(parameter)["param"]
-            return range(own.start, own.end)
-    return range(0) if parts else None
-
-
-def train(case: Case, folder: str) -> Record:
-    models, optimizer = build(case)
-    steps = []
-    for step in range(STEPS):
-        if step == case.resume_after:
-            resuming.save(case, models, optimizer, folder)
-            case = case.after_resuming()
-            parallel_state.destroy_model_parallel()
-            models, optimizer = build(case)
-            # torch's Adam has no state to load into until it has taken a step.
-            forward_and_backward(case, models, optimizer, STEPS)
-            optimizer.step()
-            resuming.load(case, models, optimizer, folder)
-        pieces = [piece for model in models for piece in weights.pieces_of(weights.bare(model))]
-        losses = forward_and_backward(case, models, optimizer, step)
-        gradients = [
-            _values(piece, piece.tensor.main_grad, _reduced_range(optimizer, piece.tensor))
-            for piece in pieces
-            if piece.tensor.requires_grad
-        ]
-        _, norm, _ = optimizer.step()
-        if case.config.get("overlap_param_gather"):
-            for model in models:
-                model.start_param_sync(force_sync=True)
-        updated = [_values(piece, piece.tensor) for piece in pieces]
-        counted = losses if parallel_state.get_tensor_model_parallel_rank() == 0 else []
-        steps.append(Step(counted, gradients, float(norm), updated))
+def train(case: Case, checkpoint: str = "", is_resumed: bool = False) -> Outcome:
     records = registry.records.values()
-    left_alone = [r.fix.id for r in records if any(n.topic is Topic.LEFT_ALONE for n in r.notes)]
-    return Record(steps, [record.fix.id for record in records if record.hits], left_alone)
+    for record in records:
+        if record.fix.id in case.fixes_off:
+            record.mode = Mode.DISABLE
+        elif record.fix.opt_in and case.is_default_install:
+            record.mode = Mode.OPT_IN
+    models, optimizer = build(case)
+    if is_resumed:
+        if isinstance(optimizer.chained_optimizers[0].optimizer, torch.optim.Adam):
+            _take_step(case, models, optimizer, 0)  # or it would have no state to load into
+        resuming.load(case, models, optimizer, checkpoint)
+    for step in range(STEPS if is_resumed else 0, 2 * STEPS if case.resumes else STEPS):
+        if step == STEPS and not is_resumed:
+            resuming.save(case, models, optimizer, checkpoint)
+        _take_step(case, models, optimizer, step)
+
+    digest = hashlib.sha256()
+    for parameter in (each for model in models for each in model.parameters()):
+        digest.update(parameter.detach().cpu().view(torch.uint8).numpy())
+    return Outcome(
+        digest.hexdigest(),
+        hits=[record.fix.id for record in records if record.hits],
+        left_alone=[r.fix.id for r in records if any(n.topic is Topic.LEFT_ALONE for n in r.notes)],
+    )
+
+
+def _take_step(
+    case: Case, models: list[DistributedDataParallel], optimizer: MegatronOptimizer, step: int
+) -> None:
+    forward_and_backward(case, models, optimizer, step)
+    if case.planted_scale:
+        for name, parameter in models[0].named_parameters():
+            if name.endswith(PLANTED_IN) and parallel_state.get_pipeline_model_parallel_rank() == 0:
+                parameter.main_grad.mul_(case.planted_scale)
+    optimizer.step()
+    if case.config.get("overlap_param_gather"):
+        for model in models:
+            model.start_param_sync(force_sync=True)

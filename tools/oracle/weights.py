@@ -1,4 +1,4 @@
-"""Where each value of a rank's parameters lies in the whole model, and what it starts as."""
+"""Starting weights that are the same in every layout."""
 
 from __future__ import annotations
 
@@ -8,18 +8,12 @@ from typing import Iterator, NamedTuple
 import torch
 from torch import Tensor
 
+from mcore_fixes.record.files import name_in_any_spec
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.models.gpt import GPTModel
 from megatron.core.utils import get_attr_wrapped_model
-
-# The norms whose keys can differ between the TE spec and the local one.
-FUSED_NORMS = {
-    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
-    "linear_q_up_proj.layer_norm_": "q_layernorm.",
-    "linear_kv_up_proj.layer_norm_": "kv_layernorm.",
-}
 
 
 class Piece(NamedTuple):
@@ -62,14 +56,12 @@ def _piece(shard: ShardedTensor, tensor: Tensor, numbered: Tensor) -> Piece:
     whole = torch.arange(torch.Size(shard.global_shape).numel()).view(shard.global_shape)
     sizes = (1,) * shard.prepend_axis_num + tuple(shard.local_shape)
     own = whole[tuple(slice(start, start + n) for start, n in zip(shard.global_offset, sizes))]
-    key = shard.key
-    for fused, separate in FUSED_NORMS.items():
-        key = key.replace(fused, separate)
+    key = name_in_any_spec(shard.key)
     return Piece(key, whole.numel(), tensor, numbered.flatten(), own.flatten())
 
 
-def seed(model: GPTModel) -> None:
+def seed(model: GPTModel, number: int) -> None:
     for piece in pieces_of(model):
-        generator = torch.Generator().manual_seed(zlib.crc32(piece.key.encode()))
+        generator = torch.Generator().manual_seed(zlib.crc32(piece.key.encode()) + number)
         whole = 0.3 * torch.randn(piece.size, generator=generator) + ("norm" in piece.key)
         piece.tensor.data.view(-1)[piece.local] = whole[piece.in_whole].to(piece.tensor)
