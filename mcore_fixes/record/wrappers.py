@@ -30,7 +30,6 @@ def _stopping_on_error() -> Iterator[None]:
         yield
     except Exception as error:
         _has_failed = True
-
         message = (
             f"{settings.RECORD}: recording has stopped, and the job goes on. {describe(error)}"
         )

@@ -3,9 +3,10 @@
 import pytest
 
 from mcore_fixes.engine import registry
-from tools import sweep
+from tools import detection, sweep
 from tools.environments import setup_of
 from tools.oracle.known_cases import LOCAL_SPEC, WITH_TE
+from tools.oracle.options import case_of
 
 # CI takes each kind of parallelism and of layer, and a resume in each direction.
 LOCAL_IN_CI = ["vpp+dp+uneven", "sp+etp1", "dp+dist-opt+resume"]
@@ -71,13 +72,33 @@ def test_without_the_plugin_it_finds_each_bug(te, cases):
             assert verdict(name)["kind"] == "differs", name
 
 
+@pytest.mark.parametrize("setup, bugs", detection.by_setup().items(), ids=str)
 @BEYOND
-def test_wrong_norm_alone_is_found():
-    with sweep.oracle(setup_for("0.16.1"), MCORE_FIXES_DISABLE="expert-grad-norm") as verdict:
-        assert verdict("sp+ep+etp1+biases")["detail"].startswith("step 1: the gradient norm is")
+def test_check_finds_and_names_each_bug_in_fp32(setup, bugs):
+    with sweep.oracle(setup_for(*setup)) as verdict:
+        for bug in bugs:
+            assert verdict(bug.case)["kind"] == "agrees", bug
+            found = verdict(bug.case_with_bug)
+            assert found["kind"] == "differs", bug
+            assert bug.name in found["suspects"] or bug.is_planted, bug
 
 
-def test_random_cases_are_seeded():
-    first, again, other = (sweep.random_cases(seed) for seed in (1, 1, 2))
-    drawn = [next(first) for _ in range(20)]
-    assert drawn == [next(again) for _ in range(20)] != [next(other) for _ in range(20)]
+def test_check_finds_planted_bugs_and_blames_no_fix():
+    with sweep.oracle(setup_for("0.16.1")) as verdict:
+        for name in ("tp+times-1.1", "tp+bf16+times-1.25", "sp+dropped-all-reduce"):
+            found = verdict(name)
+            assert (found["kind"], found["suspects"]) == ("differs", []), name
+        assert "replicas" in found["findings"]
+
+
+def test_random_cases_are_seeded_and_none_is_its_own_reference():
+    def accept(name):
+        return {"kind": "agrees"}
+
+    first, again, other = (list(sweep.random_cases(seed, 200, accept)) for seed in (1, 1, 2))
+    assert first == again != other
+    cases = list(map(case_of, first))
+    assert {case.world_size for case in cases} == {2, 3, 4, 6, 8}
+    for setting in ("bf16", "num_moe_experts"):
+        assert sum(setting in case.config for case in cases) == 100
+    assert sum("expert_model_parallel_size" in case.config for case in cases) > 50

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import tempfile
+import textwrap
 from functools import partial
 from pathlib import Path
 from typing import Callable, NamedTuple
@@ -20,6 +21,7 @@ from .case import Case
 
 DEADLINE = 120.0
 MOST_NAMED = 3
+LONGEST_ERROR = 300
 
 
 class Verdict(NamedTuple):
@@ -56,7 +58,8 @@ def check(case: Case, backend: str = "gloo", keep_in: Path | None = None) -> Ver
             failure = next((result for result in results if result.kind != VALUE), None)
             if failure:
                 is_refusal = str(failure.content).startswith("Refused")
-                return Verdict("refused" if is_refusal else "broke", f"{name}: {failure.content}")
+                detail = textwrap.shorten(f"{name}: {failure.content}", LONGEST_ERROR)
+                return Verdict("refused" if is_refusal else "broke", detail)
             if name != "reference":
                 outcomes += [result.content for result in results]
         judged = [judge(folder / run, folder / reference) for run, reference in comparisons]

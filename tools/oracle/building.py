@@ -56,6 +56,8 @@ def make_configs(case: Case) -> Configs:
         values.update(params_dtype=torch.bfloat16, pipeline_dtype=torch.bfloat16)
     if values.get("fp16"):
         values.update(params_dtype=torch.float16, pipeline_dtype=torch.float16)
+    if values.get("fp32_residual_connection"):
+        values["pipeline_dtype"] = torch.float32
     if values.get("gated_linear_unit"):
         values["activation_func"] = torch.nn.functional.silu
     model = MLATransformerConfig if values.get("multi_latent_attention") else TransformerConfig

@@ -137,7 +137,6 @@ class Case:
             resume_in_another_layout=False,
             planted_scale=None,
             drops_all_reduce=False,
-            fixes_off=(),
         )
         if self.against_local:
             reference = reference.without("moe_grouped_gemm").with_(transformer_impl="local")

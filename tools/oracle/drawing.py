@@ -28,6 +28,8 @@ ONLY_WITH = {
     ("global-aux", "uneven"): "per-token",
     ("global-aux", "empty"): "per-token",
     ("frozen", "defer"): "untied",
+    ("mtp", "pp"): "untied",
+    ("mtp", "vpp"): "untied",
 }
 
 

@@ -25,7 +25,7 @@ def import_ms_swift():
     importlib.import_module("swift.megatron")
     mcore_bridge = importlib.import_module("mcore_bridge")
 
-    def forward(data, model):
+    def forward(case, data, model):
         tokens, labels, mask, positions = next(data)
 
         def loss(losses):
@@ -75,7 +75,7 @@ def test_a_right_run_keeps_every_bit(with_theirs):
         with_theirs(import_ms_swift, **variables)
         results = oracle.on_ranks(case, partial(training.train, case, ""))
         assert [(r.content.hits, r.content.left_alone) for r in results] == [([], [])] * 2
-        return [[each.values.tobytes() for each in r.content.steps[-1].weights] for r in results]
+        return [r.content.weights for r in results]
 
     off = in_a_fresh_process(partial(weights, MCORE_FIXES_DISABLE="all"))
     assert in_a_fresh_process(weights) == off

@@ -33,7 +33,7 @@ def test_a_right_run_keeps_every_bit(with_theirs):
         with_theirs(apply_verls_patches, **variables)
         results = oracle.on_ranks(case, partial(training.train, case, ""))
         assert [(r.content.hits, r.content.left_alone) for r in results] == [([], [])] * 2
-        return [[each.values.tobytes() for each in r.content.steps[-1].weights] for r in results]
+        return [r.content.weights for r in results]
 
     off = in_a_fresh_process(partial(weights, MCORE_FIXES_DISABLE="all"))
     assert in_a_fresh_process(weights) == off
