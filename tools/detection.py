@@ -45,7 +45,7 @@ BUGS = [
     Bug("reduce-noncontiguous", "tp+view"),
     Bug("deferred-wgrad", "dp+overlap-grad+defer"),
     Bug("pipeline-order", "vpp"),
-    Bug("pipeline-dtype", "te+pp+fp32-residual"),
+    Bug("pipeline-dtype", "pp+fp32-residual"),
     Bug("resume-adam-step", "dp+dist-opt+resume", ("0.16.1", None)),
     Bug("optimizer-checkpoint-padding", "te+pp+dp+overlap-grad+dist-opt+reshard"),
     Bug("dropped-all-reduce", "te+sp", is_planted=True),

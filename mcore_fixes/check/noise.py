@@ -21,8 +21,11 @@ FP32_TOLERANCES = (1e-3, 1e-2)  # at the first step, and later, when the weights
 LEAST_SCALE_ERRORS = {"fp32": 0.05, "tf32": 0.05, "fp16": 0.1, "bf16": 0.1, "fp8": 0.15}
 SCALE_OVER_SCATTER = 1.5
 OUTLIER_OVER_MEDIAN = 6
-ALL_WRONG = 0.5  # a median distance that rounding does not reach at the first step
+ALL_WRONG = 0.8  # a median distance that rounding does not reach at the first step
+# At the first step, if no token is rerouted, rounding usually leaves the median far below this.
+SUSPICIOUS_MEDIANS = {"fp32": 0.05, "tf32": 0.05, "fp16": 0.05, "bf16": 0.05, "fp8": 0.2}
 BLIND_ABOVE = 0.25  # where even this error of scale would pass, the tensor counts as not checked
+FEWEST_TOKENS = 8  # of an expert that is judged in noise; one token can dominate fewer
 
 
 class Noise:
@@ -32,16 +35,21 @@ class Noise:
         precisions = step.header.precision, reference.header.precision
         self.precision = max(precisions, key=list(LEAST_SCALE_ERRORS).index)
         self.is_first = earlier is None
-        self.routing = reference.routing
-        # Moves in and out of an expert cancel like a random walk, so we square the net changes.
-        self.rerouted = {
-            name: math.dist(counts, reference.routing[name]) ** 2
+        self.tokens = {  # by the router: each expert's, in the run that gave it fewer
+            name: list(map(min, counts, reference.routing[name]))
             for name, counts in step.routing.items()
             if len(counts) == len(reference.routing.get(name, ()))
         }
+        # Moves in and out of an expert cancel like a random walk, so we square the net changes.
+        self.rerouted = {
+            name: math.dist(step.routing[name], reference.routing[name]) ** 2
+            for name in self.tokens
+        }
+        shares = [moved / max(sum(self.tokens[name]), 1) for name, moved in self.rerouted.items()]
+        self.rerouted_share = max(shares, default=0.0)
         was_exact = earlier is None or earlier.is_exact
         self.is_exact: bool = self.precision == "fp32" and was_exact and not self._may_reroute(step)
-        self.median = Deviation(0, 1, 0)
+        self.median = self.experts_median = Deviation(0, 1, 0)
 
     def _may_reroute(self, step: Step) -> bool:
         """In fp32 rounding reroutes a rare token. More than that is a difference in itself."""
@@ -49,40 +57,53 @@ class Noise:
             return True  # the routing was not seen
         for tensor in reversed(step.tensors):
             if self.rerouted.get(tensor.name):
-                return self.rerouted[tensor.name] <= 8 + 1e-3 * sum(self.routing[tensor.name])
+                return self.rerouted[tensor.name] <= 8 + 1e-3 * sum(self.tokens[tensor.name])
         return False
 
-    def measure(self, deviations: Iterable[Deviation]) -> None:
-        columns: Sequence[Sequence[float]] = list(zip(*deviations))
-        if columns:
-            self.median = Deviation(*map(statistics.median, columns))
+    def measure(self, deviations: dict[str, Deviation]) -> None:
+        """Experts are noisier than the rest, and can be most of a model's tensors."""
+        self.experts_median = _median(d for name, d in deviations.items() if EXPERT.match(name))
+        self.median = _median(d for name, d in deviations.items() if not EXPERT.match(name))
+
+    @property
+    def is_suspicious(self) -> bool:
+        is_high = self.median.distance > SUSPICIOUS_MEDIANS[self.precision]
+        return self.is_first and is_high and not self.rerouted_share
 
     def is_wrong(self, name: str, found: Deviation) -> bool:
         if self.is_exact:
             return found.distance > FP32_TOLERANCES[not self.is_first]
         if abs(found.scale - 1) > self.allowed_scale_error(name, found):
             return True
-        allowed = max(3 * LEAST_SCALE_ERRORS[self.precision], 3 * self._from_rerouting(name))
+        allowed = 3 * max(LEAST_SCALE_ERRORS[self.precision], self._from_rerouting(name))
         if self.is_first and self.median.distance > ALL_WRONG:
             return found.distance > max(allowed, ALL_WRONG)
-        return found.distance > max(allowed, OUTLIER_OVER_MEDIAN * self.median.distance)
+        return found.distance > max(allowed, OUTLIER_OVER_MEDIAN * self._usual(name).distance)
 
     def hides(self, name: str, found: Deviation) -> bool:
         return not self.is_exact and self.allowed_scale_error(name, found) > BLIND_ABOVE
 
     def allowed_scale_error(self, name: str, found: Deviation) -> float:
         own_scatter = found.scatter / max(found.scale, 1)
-        scatter = max(own_scatter, self.median.scatter, self._from_rerouting(name) / 2)
+        scatter = max(own_scatter, self._usual(name).scatter, self._from_rerouting(name) / 2)
         return max(LEAST_SCALE_ERRORS[self.precision], SCALE_OVER_SCATTER * scatter)
+
+    def _usual(self, name: str) -> Deviation:
+        return max(self.median, self.experts_median) if EXPERT.match(name) else self.median
 
     def _from_rerouting(self, name: str) -> float:
         """If k of the n tokens behind a gradient change, it moves by about the root of k / n."""
-        tokens = max((sum(self.routing[router]) for router in self.rerouted), default=0)
-        moved = sum(self.rerouted.values())
         expert = EXPERT.match(name)
-        router = f"{expert[1]}.router.weight" if expert else ""
-        if expert and router in self.rerouted and int(expert[2]) < len(self.routing[router]):
-            own_tokens = self.routing[router][int(expert[2])]
-            moved_here = self.rerouted[router] / len(self.routing[router])
-            return math.sqrt(max(moved_here / max(own_tokens, 1), moved / max(tokens, 1)))
-        return math.sqrt(moved / max(tokens, 1))
+        tokens = self.tokens.get(f"{expert[1]}.router.weight", []) if expert else []
+        if not expert or int(expert[2]) >= len(tokens):
+            return math.sqrt(self.rerouted_share)
+        own_tokens = tokens[int(expert[2])]
+        if own_tokens < FEWEST_TOKENS:
+            return math.inf
+        moved = self.rerouted[f"{expert[1]}.router.weight"] / len(tokens)
+        return math.sqrt(max(max(moved, 1) / own_tokens, self.rerouted_share))
+
+
+def _median(deviations: Iterable[Deviation]) -> Deviation:
+    columns: Sequence[Sequence[float]] = list(zip(*deviations))
+    return Deviation(*map(statistics.median, columns)) if columns else Deviation(0, 1, 0)

@@ -26,7 +26,7 @@ from .result import (
 
 # Copies are usually the same to the bit. But two DP groups may add in different orders.
 REPLICA_TOLERANCES = {32: 1e-4, 16: 2e-2}  # by the tensor's bits
-NORM_TOLERANCE = 1e-4
+NORM_TOLERANCE = 1e-5  # right runs agree to 1e-7, in any precision
 SMALLEST_SHARE = 1e-2  # of the median gradient's norm; a smaller one may be zero but for rounding
 EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.")
 LAYER = re.compile(r".*?layers\.\d+\.")
@@ -127,7 +127,7 @@ def _check_norm(step: Step, has_one_gradient: bool) -> Iterator[Finding | NotChe
 def _find_missing_gradients(steps: Sequence[Step]) -> Iterator[Finding | NotChecked]:
     """Those that are zero at every step."""
     step = steps[0]
-    trained = {each.name for s in steps for each in s.tensors if each.gradient_squares}
+    trained = {each.name for s in steps for each in s.tensors if _has_gradient_somewhere(each)}
     layers_with_tokens = {match[1] for match in map(EXPERT.match, trained) if match}
     # As LoRA's second matrix: while it is zero, the first one rightly has no gradient.
     layers_with_zeros = {
@@ -149,6 +149,11 @@ def _find_missing_gradients(steps: Sequence[Step]) -> Iterator[Finding | NotChec
             yield NotChecked(step.id.model, tensor.name, reason)
         else:
             yield _finding(NO_GRADIENT, step, tensor, GRADIENT)
+
+
+def _has_gradient_somewhere(tensor: Whole) -> bool:
+    copies_differ = any(each.quantity == GRADIENT for each in tensor.mismatches)
+    return bool(tensor.gradient_squares) or copies_differ
 
 
 def _got_no_token(steps: Sequence[Step], layer: str, expert: int, with_tokens: set[str]) -> bool:

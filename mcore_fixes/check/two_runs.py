@@ -9,7 +9,7 @@ from ..record.files import TRAINABLE, name_in_any_spec
 from . import comparable, vectors
 from .assembling import Step, Whole
 from .noise import FP32_TOLERANCES, LEAST_SCALE_ERRORS, SCALE_OVER_SCATTER, Noise
-from .one_run import SMALLEST_SHARE, find_median_norm
+from .one_run import EXPERT, SMALLEST_SHARE, find_median_norm
 from .result import DIFFERS, GRADIENT, UPDATE, CannotJudge, Finding, NotChecked, Result
 from .vectors import Deviation
 
@@ -28,6 +28,11 @@ class Compared(NamedTuple):
 
     def wrong(self) -> list[str]:
         return [name for name, each in self.deviations.items() if self.noise.is_wrong(name, each)]
+
+    def is_mostly_hidden(self) -> bool:
+        """Experts with few tokens are listed as not checked, and spoil nothing else."""
+        names = [name for name in self.deviations if not EXPERT.match(name)] or self.deviations
+        return 2 * len(self.hidden.intersection(names)) >= len(names)
 
 
 def check(steps: list[Step], references: list[Step], result: Result) -> None:
@@ -55,10 +60,34 @@ def check(steps: list[Step], references: list[Step], result: Result) -> None:
                 raise CannotJudge(f"The runs differ, but they may by design. {by_design[0]}")
             result.findings += findings
             return
-    if all(2 * len(each.hidden) >= len(each.deviations) for each in compared):
+    _require_little_noise(compared)
+    result.remarks.append(_describe_margin(compared[0]))
+
+
+def _describe_margin(first: Compared) -> str:
+    noise = first.noise
+    found = f"At step {first.step.id.number} the median gradient lies {noise.median.distance:.2g}"
+    if noise.is_exact:
+        return f"{found} of its norm from the reference's, and {FP32_TOLERANCES[0]} would count."
+    return (
+        f"{found} of its norm from the reference's. In {noise.precision} a bug can hide that "
+        f"scales no gradient by {LEAST_SCALE_ERRORS[noise.precision]:.0%}, and moves most by less "
+        "than that median. fp32 shows far smaller ones."
+    )
+
+
+def _require_little_noise(compared: list[Compared]) -> None:
+    first = compared[0]
+    if all(each.is_mostly_hidden() for each in compared):
         raise CannotJudge(
             "Rounding moves most gradients so far that it would hide a bug. Compare the runs in "
             "fp32, or with a larger global batch."
+        )
+    if first.noise.is_suspicious:
+        raise CannotJudge(
+            f"Most gradients lie {first.noise.median.distance:.0%} from the reference's. That is "
+            f"more than {first.noise.precision} usually explains, and too little to be sure of a "
+            "bug. Compare the runs in fp32."
         )
 
 
@@ -80,7 +109,7 @@ def _compare_gradients(step: Step, reference: Step, earlier: Noise | None) -> Co
             )
             if not noise.is_exact and other.gradient_squares < floor**2:
                 small.add(tensor.name)
-    noise.measure(deviations.values())
+    noise.measure(deviations)
     hidden = {name for name, each in deviations.items() if noise.hides(name, each)}
     return Compared(step, reference, noise, deviations, hidden | small)
 
@@ -120,6 +149,8 @@ def _judge_updates(this: Compared, so_far: list[Compared]) -> Iterator[Finding]:
         else:
             scatter = max(found.scatter / max(found.scale, 1), of_gradient)
             allowed = max(least_scale_error, SCALE_OVER_SCATTER * scatter)
+            if any(tensor.name in each.hidden for each in so_far):
+                continue
             is_wrong = size >= FEWEST_VALUES and abs(found.scale - 1) > allowed
             # A third of a QKV bias has a gradient that is all rounding, so we leave vectors out.
             if agree_closely and len(tensor.shape) > 1:

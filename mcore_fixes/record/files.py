@@ -78,6 +78,10 @@ def name_in_any_spec(name: str) -> str:
     return name
 
 
+def name_of(model: int, step: int, rank: int) -> str:
+    return f"model{model}-step{step}-rank{rank}.record"
+
+
 def write(path: Path, header: Header, sketches: bytes) -> None:
     line = json.dumps({"format": FORMAT, **vars(header)}, separators=(",", ":"))
     content = line.encode() + b"\n" + sketches

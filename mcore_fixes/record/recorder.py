@@ -96,7 +96,7 @@ class Recorder:
             was_applied, norm, *_ = result
             with torch.no_grad():
                 header, sketches = step.finish(was_skipped=not was_applied, norm=norm)
-            name = f"model{self.model}-step{self.number}-rank{torch.distributed.get_rank()}.record"
+            name = files.name_of(self.model, self.number, torch.distributed.get_rank())
             files.write(self.folder / name, header, sketches)
             self.applied_steps += bool(was_applied)
         self.adams_count = optimizers.count_steps(optimizer)

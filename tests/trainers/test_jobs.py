@@ -3,10 +3,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
+from mcore_fixes.check import judge
+from mcore_fixes.record import files
 from tests.integration.conftest import last_json
 from tools.environments import BASES, FOR_NEMO_2, FOR_TRAINERS, Base, Setup
 
@@ -14,6 +17,8 @@ from .jobs import Run
 
 BEYOND = pytest.mark.beyond_ci
 TE = "2.16.1"
+# Each run then records beside its own folder.
+RECORDING = {"MCORE_FIXES_RECORD": "1", "MCORE_FIXES_RECORD_STEPS": "1-4"}
 
 
 class Trainer(NamedTuple):
@@ -53,6 +58,13 @@ def of_steps(rank, name):
     return [step[name] for step in rank["steps"]]
 
 
+def check(run, reference=None):
+    """The exit status, and the fixes that it names."""
+    result = judge(Path(f"{run}-records"), reference and Path(f"{reference}-records"))
+    assert result.findings or not (result.not_checked or result.cannot_judge), result
+    return result.exit_status, {fix_id for each in result.findings for fix_id in each.fixes}
+
+
 def runs_that_meet_bugs(folder):
     """One rank trains, and a job at TP=2 resumes from there with a lower learning rate."""
     first = Run(str(folder / "first"), mla=True)
@@ -70,7 +82,7 @@ def runs_that_meet_bugs(folder):
     ids=["megatron-lm", "megatron-bridge"],
 )
 def test_the_fixes_that_audit_names_fire(trainer, record, bugs, tmp_path):
-    [one_rank], resumed = trainer.run(*runs_that_meet_bugs(tmp_path))
+    [one_rank], resumed = trainer.run(*runs_that_meet_bugs(tmp_path), **RECORDING)
     verdicts = trainer.audit(tmp_path / record)
     assert {i for i, verdict in verdicts.items() if verdict == "exposed"} == bugs
     assert verdicts["resume-lr"] == "depends"  # on the learning rate that the checkpoint has
@@ -81,12 +93,20 @@ def test_the_fixes_that_audit_names_fire(trainer, record, bugs, tmp_path):
         assert of_steps(rank, "lr") == [0.001, 0.001]
         assert of_steps(rank, "norm")[0] == pytest.approx(of_steps(one_rank, "norm")[2], rel=1e-5)
 
+    assert check(tmp_path / "resumed") == (0, set())
+    # Its gradients are right, and its updates follow the new learning rate.
+    result = judge(tmp_path / "resumed-records", tmp_path / "first-records")
+    assert {(each.step, each.quantity) for each in result.findings} == {(3, "update")}
+    assert result.findings[0].scale == pytest.approx(0.1, rel=0.01)
+
 
 @BEYOND
 @pytest.mark.parametrize("trainer", [MEGATRON_LM, BRIDGE, NEMO], ids=lambda trainer: trainer.job)
 def test_without_the_plugin_that_recipe_is_wrong(trainer, tmp_path):
     runs = runs_that_meet_bugs(tmp_path)
-    [one_rank], [resumed, _] = trainer.run(*runs, MCORE_FIXES_DISABLE="all")
+    [one_rank], [resumed, _] = trainer.run(*runs, MCORE_FIXES_DISABLE="all", **RECORDING)
+    status, suspects = check(tmp_path / "resumed")
+    assert status == 1 and "uninitialized-grad-norm" in suspects
     assert of_steps(resumed, "lr") == [0.01, 0.01]
     assert of_steps(resumed, "norm")[0] != pytest.approx(of_steps(one_rank, "norm")[2], rel=1e-3)
 
@@ -109,10 +129,33 @@ def test_a_right_recipe_keeps_every_bit(trainer, tmp_path):
     for mode in ("DISABLE", "OBSERVE", "ENABLE"):
         first = Run(str(tmp_path / mode), tp=2, pp=2, sequence_parallel=True, bf16=True)
         resumed = first._replace(folder=f"{first.folder}-resumed", load=first.folder)
-        whole, second_half = trainer.run(first, resumed, **{f"MCORE_FIXES_{mode}": "all"})
+        variables = {f"MCORE_FIXES_{mode}": "all", **(RECORDING if mode == "ENABLE" else {})}
+        whole, second_half = trainer.run(first, resumed, **variables)
         assert fired(whole + second_half) == set()
         assert [rank["steps"][2:] for rank in whole] == [rank["steps"] for rank in second_half]
         by_mode.append([rank["steps"] for rank in whole])
     off, observing, on = by_mode
     assert len(set(of_steps(whole[0], "weights"))) == 4
     assert off == observing == on
+    assert check(resumed.folder, first.folder) == (0, set())
+
+
+@BEYOND
+def test_check_finds_a_learning_rate_that_a_resume_ignores(tmp_path):
+    first = Run(str(tmp_path / "first"))
+    resumed = first._replace(load=first.folder, lr=0.001, override_lr=True)
+    off, on = (resumed._replace(folder=str(tmp_path / name)) for name in ("off", "on"))
+    MEGATRON_LM.run(first, off, MCORE_FIXES_DISABLE="resume-lr", **RECORDING)
+    MEGATRON_LM.run(on, **RECORDING)
+    assert check(off.folder, on.folder) == (1, {"resume-lr"})
+
+
+@BEYOND
+def test_check_places_the_adapters_of_bridges_lora(tmp_path):
+    first = Run(str(tmp_path / "first"))
+    tuned = Run(str(tmp_path / "tuned"), load=first.folder, tp=2, lora=True)
+    BRIDGE.run(first, tuned, **RECORDING)
+    assert check(tuned.folder) == (0, set())
+    header, _ = files.read(tmp_path / "tuned-records" / files.name_of(0, 2, 0))
+    trained = [shard.name for shard in header.shards if shard.gradient_squares]
+    assert len(trained) == 8 and all(".adapter." in name for name in trained)

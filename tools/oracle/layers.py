@@ -48,6 +48,8 @@ def change_as_a_trainer(case: Case, model: GPTModel) -> None:
             parameter.sequence_parallel = False
     if case.label_smoothing:
         model.compute_language_model_loss = _smoothed_loss
+    if case.gathers_logits and model.post_process:  # in fp32 the loss would change them in place
+        model.output_layer.register_forward_hook(lambda _, __, out: (out[0].clone(), out[1]))
     if case.reduces_a_view and model.post_process:
         model.decoder.final_layernorm.register_forward_hook(_through_a_reduced_view)
 

@@ -128,7 +128,7 @@ FIX = Fix(
             only_if="a gradient bucket other than the last is padded",
         )
     ],
-    check_finds=("update", "not-finite"),
+    check_finds=("update", "replicas", "not-finite"),
     targets=[
         Target(
             wrap,

@@ -16,6 +16,7 @@ class Run(NamedTuple):
     perform_initialization: bool = True
     lr: float = 0.01
     override_lr: bool = False
+    lora: bool = False  # on the weights of `load`; only for Megatron-Bridge
 
     @property
     def ranks(self):

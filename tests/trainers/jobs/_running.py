@@ -51,6 +51,8 @@ def on_a_rank(train, run):
     os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(run.ranks))
     with open(f"{run.folder}.log" if rank == 0 else os.devnull, "w") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
+    if "MCORE_FIXES_RECORD" in os.environ:
+        os.environ["MCORE_FIXES_RECORD"] = f"{run.folder}-records"
     start_manager()
     steps = watch_steps()
     train(run)

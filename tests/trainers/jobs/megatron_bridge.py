@@ -8,6 +8,7 @@ import torch
 
 from megatron.bridge.models.gpt_provider import GPTModelProvider
 from megatron.bridge.models.mla_provider import MLAModelProvider
+from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.training import config as bridge
 from megatron.bridge.training.gpt_step import forward_step
 from megatron.bridge.training.pretrain import pretrain
@@ -78,6 +79,10 @@ def train(run):
         ),
         dist=bridge.DistributedInitConfig(distributed_backend="gloo"),
     )
+    if run.lora:
+        config.peft = LoRA(dim=4, alpha=4, target_modules=["linear_qkv", "linear_fc2"])
+        config.checkpoint.load, config.checkpoint.ckpt_step = None, None
+        config.checkpoint.pretrained_checkpoint = run.load
     pretrain(config, forward_step)
 
 
