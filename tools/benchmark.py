@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from . import benchmark_check
 from .check_patches import OFF, patched_copy
 from .environments import ROOT, Setup, setup_of
 
@@ -117,6 +118,7 @@ def main() -> None:
     start = time.monotonic()
     summary = setup.run("-m", "mcore_fixes", "verify").stdout.splitlines()[-1]
     print(f"verify: {time.monotonic() - start:.0f} s for {summary}")
+    benchmark_check.print_figures(setup)
 
 
 if __name__ == "__main__":

@@ -122,7 +122,9 @@ FOR_TRAINERS = Base(
 )
 # Its megatron-core cannot save a checkpoint under numpy 2.
 FOR_NEMO_2 = Base(
-    "3.12", f"{_FOR_TRAINERS} numpy==1.26.4 lightning==2.4.0 fiddle cloudpickle ruamel.yaml wget"
+    "3.12",
+    f"{_FOR_TRAINERS} numpy==1.26.4 lightning==2.4.0 fiddle cloudpickle ruamel.yaml wget "
+    "pandas nvidia-resiliency-ext==0.4.1",
 )
 TE_FOR_TORCH = {"2.8.0": "2.16.1", "2.16.0": "2.21.0"}
 CI_TORCHES = list(BASES)[:3]

@@ -86,7 +86,8 @@ class Noise:
     def allowed_scale_error(self, name: str, found: Deviation) -> float:
         own_scatter = found.scatter / max(found.scale, 1)
         scatter = max(own_scatter, self._usual(name).scatter, self._from_rerouting(name) / 2)
-        return max(LEAST_SCALE_ERRORS[self.precision], SCALE_OVER_SCATTER * scatter)
+        allowed = max(LEAST_SCALE_ERRORS[self.precision], SCALE_OVER_SCATTER * scatter)
+        return allowed if self.is_first else 2 * allowed  # by then the weights have parted too
 
     def _usual(self, name: str) -> Deviation:
         return max(self.median, self.experts_median) if EXPERT.match(name) else self.median

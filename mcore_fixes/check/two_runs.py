@@ -129,7 +129,12 @@ def _judge_gradients(
 
 def _clears(other: Compared, name: str, suspect: Deviation) -> bool:
     found = other.deviations.get(name)
-    return found is not None and found.distance < suspect.distance / 3
+    if found is None:
+        return False
+    is_wrong = other.noise.is_wrong(name, found)
+    if abs(suspect.scale - 1) > suspect.scatter:  # it stood out by its scale
+        return (found.scale - 1) / (suspect.scale - 1) < 1 / 3 and not is_wrong
+    return found.distance < suspect.distance / 3
 
 
 def _judge_updates(this: Compared, so_far: list[Compared]) -> Iterator[Finding]:
@@ -149,7 +154,7 @@ def _judge_updates(this: Compared, so_far: list[Compared]) -> Iterator[Finding]:
         else:
             scatter = max(found.scatter / max(found.scale, 1), of_gradient)
             allowed = max(least_scale_error, SCALE_OVER_SCATTER * scatter)
-            if any(tensor.name in each.hidden for each in so_far):
+            if tensor.name in so_far[0].hidden:
                 continue
             is_wrong = size >= FEWEST_VALUES and abs(found.scale - 1) > allowed
             # A third of a QKV bias has a gradient that is all rounding, so we leave vectors out.

@@ -19,7 +19,9 @@ from torch import Tensor
 from .files import GRADIENT_BUCKETS as BUCKETS
 
 # These bound the memory that a sketch takes, whatever the size of its tensor.
-MOST_VALUES = 2**19
+MOST_VALUES = 2**17  # which fit a CPU's cache
+MOST_ON_A_GPU = 2**23  # where each kernel launch counts
+MOST_ROWS = 2**20
 MOST_COLUMNS = 2**12
 
 
@@ -42,26 +44,37 @@ def sketch(block: Block, values: Tensor, start: int = 0) -> Sketch:
     by_both = torch.zeros(BUCKETS, BUCKETS, dtype=torch.float64, device=device)
     squares = torch.zeros((), dtype=torch.float64, device=device)
     for first_row, first_column, matrix in _matrices(values, start, math.prod(block.shape[1:])):
-        rows, width = matrix.shape
-        by_row = torch.zeros(min(rows, BUCKETS), width, dtype=torch.float64, device=device)
-        for index, part in _split(matrix, MOST_VALUES // width):
-            row_numbers = _count_from(block.offset[0] + first_row + index, len(part), device)
-            row_buckets, signs = _bucket_and_sign(row_numbers, seed)
-            signed = part.to(torch.float64, copy=True).mul_(signs[:, None])
-            squares += signed.view(-1) @ signed.view(-1)
-            if rows > BUCKETS:
-                by_row.index_add_(0, row_buckets, signed)
-            else:  # so few rows are not worth adding up first
-                by_row = signed
-        columns = _number_columns(block, _count_from(first_column, width, device))
+        columns = _number_columns(block, _count_from(first_column, matrix.size(1), device))
         column_buckets, signs = _bucket_and_sign(columns, seed + 1)
+        rows = _count_from(block.offset[0] + first_row, len(matrix), device)
+        row_buckets, row_signs = _bucket_and_sign(rows, seed)
+        if len(matrix) > 2 * BUCKETS:
+            # A slot for each sign saves multiplying every value by its sign.
+            slots = row_buckets + BUCKETS * (row_signs < 0)
+            by_slot, matrix_squares = _add_rows(matrix, slots)
+            by_row = by_slot[:BUCKETS].sub_(by_slot[BUCKETS:])
+            row_buckets, row_signs = _count_from(0, BUCKETS, device), row_signs.new_ones(BUCKETS)
+        else:
+            by_row = matrix.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+            matrix_squares = by_row.view(-1) @ by_row.view(-1)
         by_column = torch.zeros(len(by_row), BUCKETS, dtype=torch.float64, device=device)
         by_column.scatter_add_(1, column_buckets.expand_as(by_row), by_row.mul_(signs))
-        if rows > BUCKETS:
-            by_both += by_column
-        else:
-            by_both.index_add_(0, row_buckets, by_column)
+        by_both.index_add_(0, row_buckets, by_column * row_signs[:, None])
+        squares += matrix_squares
     return Sketch(_add_diagonals(by_both), squares)
+
+
+def _add_rows(matrix: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum of the rows in each slot, and that of all squares."""
+    width = matrix.size(1)
+    at_once = max((MOST_VALUES if matrix.device.type == "cpu" else MOST_ON_A_GPU) // width, 1)
+    buffer = matrix.new_empty(min(at_once, len(matrix)), width, dtype=torch.float64)
+    by_slot, squares = buffer.new_zeros(2 * BUCKETS, width), buffer.new_zeros(())
+    for index, part in _split(matrix, at_once):
+        widened = buffer[: len(part)].copy_(part)
+        squares += widened.view(-1) @ widened.view(-1)
+        by_slot.index_add_(0, slots[index : index + at_once], widened)
+    return by_slot, squares
 
 
 def fold(buckets: Tensor, fewer: int) -> Tensor:
@@ -85,8 +98,9 @@ def _matrices(values: Tensor, start: int, width: int) -> Iterator[tuple[int, int
         if begin < end:
             row, column = divmod(start + begin, width)
             matrix = values[begin:end].view(-1, min(width, end - begin))
-            for index, part in _split(matrix.t(), MOST_COLUMNS):
-                yield row, column + index, part.t()
+            for down, rows in _split(matrix, MOST_ROWS):
+                for across, part in _split(rows.t(), MOST_COLUMNS):
+                    yield row + down, column + across, part.t()
 
 
 def _split(matrix: Tensor, rows: int) -> Iterator[tuple[int, Tensor]]:

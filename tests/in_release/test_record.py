@@ -35,6 +35,7 @@ def test_the_sketches_of_any_split_add_up_to_that_of_the_whole(shape, monkeypatc
     right = sketch_of(whole)
     monkeypatch.setattr(sketching, "MOST_VALUES", 100)
     monkeypatch.setattr(sketching, "MOST_COLUMNS", 7)
+    monkeypatch.setattr(sketching, "MOST_ROWS", 270)
     for axis, size in enumerate(shape):
         offset = [size // 2 if each == axis else 0 for each in range(len(shape))]
         first, second = whole.chunk(2, axis)

@@ -144,10 +144,8 @@ def test_sixty_one_layers_make_one_line(tmp_path, check):
     status, text = check(run, record(tmp_path / "reference", names=LAYERS), as_json=False)
     assert status == 1 and text.startswith("FOUND")
     assert "starts at decoder.layers.60.mlp.linear_fc1.weight" in text
-    assert (
-        "decoder.layers.[0-60].mlp.linear_fc1.weight: 50.0% off, 0.50\N{MULTIPLICATION SIGN} the reference"
-        in text
-    )
+    sizes = "50.0% off, 0.50\N{MULTIPLICATION SIGN} the reference"
+    assert f"decoder.layers.[0-60].mlp.linear_fc1.weight: {sizes}" in text
 
 
 def test_a_resumed_run_with_another_learning_rate(tmp_path, check):

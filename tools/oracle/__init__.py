@@ -39,6 +39,7 @@ def prepare(backend: str) -> None:
     if backend == "gloo":
         importlib.import_module("mcore_fixes.standins.training").install()
     importlib.import_module(f"{__name__}.training")
+    importlib.import_module("mcore_fixes.record.recorder")  # once, and not in each forked rank
 
 
 def check(case: Case, backend: str = "gloo", keep_in: Path | None = None) -> Verdict:

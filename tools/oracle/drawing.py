@@ -17,6 +17,7 @@ CP_KINDS = ("cp", "cp-a2a", "cp-gather")
 # docs/development.md gives the reason for each pair.
 NEVER_TOGETHER = [
     *((kind, other) for kind in CP_KINDS for other in ("sinks", "packed")),
+    ("gqa", "mla"),
     ("sinks", "mla"),
     ("sinks", "packed"),
     ("hybrid", "mla"),

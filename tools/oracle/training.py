@@ -36,8 +36,9 @@ class Outcome(NamedTuple):
 
 def start_recording(folder: Path, steps: str) -> None:
     """As the variables would have done, had they been set when the plugin was imported."""
+    if not settings.is_set(settings.RECORD):
+        hooks.install([], wrappers.TARGETS)
     os.environ.update({settings.RECORD: str(folder), settings.RECORD_STEPS: steps})
-    hooks.install([], wrappers.TARGETS)
 
 
 def batches(case: Case, step: int) -> Iterator[tuple[Tensor, ...]]:
