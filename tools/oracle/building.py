@@ -62,6 +62,8 @@ def make_configs(case: Case) -> Configs:
         values["activation_func"] = torch.nn.functional.silu
     model = MLATransformerConfig if values.get("multi_latent_attention") else TransformerConfig
     kinds: list[Any] = [model, DistributedDataParallelConfig, OptimizerConfig]
+    if case.is_hybrid and "gdn_kernel_backend" in _field_names(model):
+        values["gdn_kernel_backend"] = "torch"
     unknown = values.keys() - {name for kind in kinds for name in _field_names(kind)}
     if unknown:
         raise Refused(f"this release has no {', '.join(sorted(unknown))}")
@@ -102,11 +104,12 @@ def _make_hybrid_spec(config: TransformerConfig, stage: int | None) -> Any:
 
 def _chunk(case: Case, config: TransformerConfig, stage: int | None) -> GPTModel:
     use_te = case.transformer_impl == "transformer_engine"
-    spec = gpt_layer_specs.get_gpt_decoder_block_spec(
-        config, use_te, config.normalization, vp_stage=stage
-    )
     if case.is_hybrid:
         spec = _make_hybrid_spec(config, stage)
+    else:
+        spec = gpt_layer_specs.get_gpt_decoder_block_spec(
+            config, use_te, config.normalization, vp_stage=stage
+        )
     more = {}
     if config.mtp_num_layers:
         more["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, use_te, stage)

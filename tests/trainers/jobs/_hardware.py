@@ -20,6 +20,11 @@ def do_nothing(*args, **kwargs):
     pass
 
 
+def keep_loaded_tensors_in_place(module):
+    """NeMo would move a checkpoint's tensors from other GPUs to this rank's."""
+    module._fix_tensors_device = lambda checkpoint: checkpoint
+
+
 def install():
     training_on_cpu.install()
     cuda = torch.cuda
@@ -34,3 +39,4 @@ def install():
         ("megatron.bridge.training.initialize", "set_jit_fusion_options"),
     ]:
         wrapt.register_post_import_hook(lambda m, name=name: setattr(m, name, do_nothing), module)
+    wrapt.register_post_import_hook(keep_loaded_tensors_in_place, "nemo.lightning.io.pl")

@@ -77,6 +77,7 @@ def train(run):
                 monitor=None,
                 save_top_k=-1,
                 save_last=False,
+                enable_version_counter=False,
                 save_context_on_train_end=False,
             )
         ],
