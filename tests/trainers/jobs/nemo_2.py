@@ -69,6 +69,7 @@ def train(run):
         max_steps=4,
         limit_val_batches=0,
         logger=False,
+        enable_progress_bar=False,  # on rank 0 alone it would gather the timers
         callbacks=[
             nl.ModelCheckpoint(
                 dirpath=run.folder,
@@ -77,7 +78,6 @@ def train(run):
                 monitor=None,
                 save_top_k=-1,
                 save_last=False,
-                enable_version_counter=False,
                 save_context_on_train_end=False,
             )
         ],
