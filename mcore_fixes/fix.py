@@ -158,6 +158,7 @@ class Fix:
     report: str | None = None  # the address of the public bug report
     upstream_commit: str | None = None  # one or more, whose change our patch brings back
     upstream_note: str | None = None  # where `affected` does not tell all about upstream's state
+    patch_needs: tuple[str, ...] = ()  # the fixes whose patches its own relies on
     limit: str | None = None  # what stays wrong while the fix is in force, in sentences
     # What `check` finds of the bug: kinds of finding, with "gradient" or "update" for `differs`.
     check_finds: tuple[str, ...] = ()

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -98,14 +99,19 @@ def run_tests(
 
 
 def testing_problems(
-    batch: Batch, with_plugin: dict[str, Any] | None = None, is_thorough: bool = True
+    batch: Batch,
+    with_plugin: dict[str, Any] | None = None,
+    is_thorough: bool = True,
+    proofs: dict[str, dict[str, object]] | None = None,
 ) -> Iterator[str]:
     """Each begins with the id of its fix. A release without patches has only the plugin's part.
 
     Unless `is_thorough`, the patches get two cases of each test, and do not run beside the plugin.
+    `proofs` gets each test's result before and after the patches.
     """
     setup, fixes = batch.setup, batch.fixes
-    for fix_id, outcome in run_tests(setup, fixes, **OFF).items():
+    unpatched = run_tests(setup, fixes, **OFF)
+    for fix_id, outcome in unpatched.items():
         if not any(failure.startswith(SIGNS_OF_A_BUG) for failure in outcome.get("failures", [])):
             yield f"{fix_id}: its test does not show the bug on the clean tree: {outcome}"
     ways = {"the plugin": with_plugin or run_tests(setup, fixes)}
@@ -122,6 +128,16 @@ def testing_problems(
                 yield f"{fix.id}: its test fails with {way}: {outcomes[fix.id]['failures']}"
             elif odd := [t for t, b in outcomes[fix.id]["bits"].items() if wrapped.get(t, b) != b]:
                 yield f"{fix.id}: with {way}, other bits than with the plugin in {odd}"
+        if proofs is not None:
+            proofs[fix.id] = _describe_proof(unpatched[fix.id], ways["the patches"][fix.id])
+
+
+def _describe_proof(unpatched: dict[str, Any], patched: dict[str, Any]) -> dict[str, object]:
+    failed = re.search(r"call of \w*\.?(test_\w+)", " ".join(unpatched.get("failures", [])))
+    return {
+        "unpatched": f"`{failed[1]}`" if failed else "where a rank aborts",
+        "patched": [patched.get(kind, 0) for kind in ("passed", "skipped")],
+    }
 
 
 def mixing_problems(release: Release, patched_fix: Fix) -> Iterator[str]:
@@ -164,10 +180,11 @@ def prove(whole: Batch, with_tests: bool, with_plugin: dict[str, Any] | None = N
         return []
     problems = list(applying_problems(setup_for(batch.subject).folders()[0]))
     if not problems and with_tests:
-        problems = list(testing_problems(batch, with_plugin))
+        proofs: dict[str, dict[str, object]] = {}
+        problems = list(testing_problems(batch, with_plugin, proofs=proofs))
         for fix in batch.fixes:
             is_proved = not any(problem.startswith(f"{fix.id}:") for problem in problems)
-            results.update(fix.id, str(batch.release), patch_proved=is_proved)
+            results.update(fix.id, str(batch.release), patch_proved=is_proved, **proofs[fix.id])
     return problems
 
 

@@ -3,36 +3,41 @@
     ./dev refresh [ID ...]                    after a new release, or an edit in .work
     ./dev refresh ID --edit PROJECT==VERSION  first put that release into .work, to change
 
-Releases that one file fits share it. A release that needs a person is named, and is left in .work
-with git's conflict markers: mend it there, and run this again.
+A fix with several bugs has a commit for each. `--commit N` chooses the one to edit, or with the
+next number adds one. A release that needs a person is named, and is left in .work with git's
+conflict markers: mend it there, and run this again.
 """
 
 from __future__ import annotations
 
 import argparse
-import re
 import shutil
 import sys
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from mcore_fixes import bundle
-from mcore_fixes.bundle import Patch, stack
+from mcore_fixes.bundle import stack
 from mcore_fixes.bundle.stack import Files
 from mcore_fixes.engine import registry
 from mcore_fixes.fix import Fix
 from mcore_fixes.releases import Release
 
-from . import environments
+from . import environments, variants
 
 WORK = environments.ROOT / ".work"
-MAIL = """\
-From 0000000000000000000000000000000000000000 Mon Sep 17 00:00:00 2001
-From: mcore-fixes <patches@mcore-fixes.invalid>
-Date: Fri, 25 Dec 2026 00:00:00 +0000
-Subject: [PATCH] """
-TRAILERS = r"\n(Fix-Id|Bug|Upstream-Status|Backport-Of|Applies-To): .*"
 CONFLICT = b"\n<<<<<<< "
+NEW = "a new commit"
+
+
+class Change(NamedTuple):
+    message: str
+    files: Files  # the release with only this commit in it
+
+
+class Stuck(Exception):
+    """The message says what a person has to do."""
 
 
 def minor_of(release: Release) -> str:
@@ -80,96 +85,93 @@ def lay_out(fix: Fix, release: Release, files: Files) -> Path:
     return folder
 
 
-def old_state(fix: Fix, release: Release, clean: Files) -> Files | None:
+def read_commits(fix: Fix, release: Release, clean: Files) -> dict[str, Change]:
+    """By subject."""
     patch = bundle.patch_for(fix, bundle.series(release.project), minor_of(release))
-    return stack.apply(clean, patch) if patch and stack.fits(clean, patch) else None
+    if patch is None or not stack.fits(clean, patch):
+        return {}
+    found, before = {}, clean
+    for commit in patch.commits:
+        after = stack.apply(before, variants.as_patch([commit]))
+        found[commit.subject] = Change(commit.message, carried(before, after, clean) or after)
+        before = after
+    return found
 
 
-def message_of(fix: Fix, project: str) -> str:
-    edited = WORK / fix.id / "MESSAGE"
-    if edited.exists():
-        return edited.read_text().strip()
-    for patch in (p for name in (project, *fix.affected) for p in bundle.series(name)):
-        if patch.fix_id == fix.id:
-            header = patch.text.partition("\n---\n")[0].partition("Subject: [PATCH] ")[2]
-            return re.sub(TRAILERS, "", header).strip()
-    return ""
+def read_note(fix: Fix, name: str) -> str | None:
+    path = WORK / fix.id / name
+    return path.read_text().strip() if path.exists() else None
 
 
-def refresh(fix: Fix, project: str) -> list[str]:
-    """Rewrite the fix's files for `project`, unless a release needs a person. Returns those."""
-    releases = environments.with_patch(fix, project)
-    clean = {release: sources(root_of(release)) for release in releases}
-    old = {release: old_state(fix, release, clean[release]) for release in releases}
-    edited = {r: sources(work_folder(fix, r)) for r in releases if work_folder(fix, r).exists()}
+def carry_commit(
+    fix: Fix, clean: dict[Release, Files], old: dict[Release, Files], is_edited: bool
+) -> dict[Release, Files]:
+    """One commit for each release of `clean`, from those that have it."""
+    releases = list(clean)
+    folders = {r: work_folder(fix, r) for r in releases if is_edited}
+    edited = {r: sources(folder) for r, folder in folders.items() if folder.exists()}
     new = {r: files for r, files in edited.items() if is_resolved(files) and files != clean[r]}
-    new = new or {r: files for r, files in old.items() if files and r not in edited}
-    if releases and not new:
-        return [f"{fix.id}: no patch for {project} yet; start with --edit {project}==VERSION"]
+    new = new or {r: files for r, files in old.items() if r not in edited}
+    if not new:
+        raise Stuck(f"{fix.id} has no patch yet. Start with --edit PROJECT==VERSION.")
 
     def distance(one: Release, other: Release) -> int:
         return abs(releases.index(one) - releases.index(other))
 
     def attempt(release: Release, source: Release) -> Files | None:
         # Carrying only the edit keeps whatever a person once did for this release.
-        base, ours = old[source], old[release]
-        if base is None or ours is None:
-            base, ours = clean[source], clean[release]
-        return carried(base, new[source], ours)
+        sides = old if source in old and release in old else clean
+        return carried(sides[source], new[source], sides[release])
 
-    stuck = [release for release in edited if release not in new]
-    while left := [release for release in releases if release not in (*new, *stuck)]:
+    while left := [release for release in releases if release not in new]:
         release = min(left, key=lambda r: min(distance(r, source) for source in new))
-        nearest = sorted([*new, *stuck], key=partial(distance, release))
-        merged = [attempt(release, source) for source in nearest if source in new]
+        merged = [attempt(release, each) for each in sorted(new, key=partial(distance, release))]
         resolved = next((files for files in merged if files and is_resolved(files)), None)
-        if resolved:
-            new[release] = resolved
-        elif nearest[0] in stuck:
-            releases.remove(release)  # it will be easier from that one, once it is mended
-        else:
-            lay_out(fix, release, merged[0] or old[release] or {})
-            stuck.append(release)
-    if stuck:
-        return [
-            f"{fix.id} needs a person in {work_folder(fix, r).relative_to(WORK.parent)}"
-            for r in stuck
-        ]
-    write(fix, project, {release: (clean[release], new[release]) for release in releases})
-    return []
+        if resolved is None or release in edited:
+            folder = lay_out(fix, release, merged[0] or old.get(release, {}))
+            raise Stuck(f"{fix.id} needs a person in {folder.relative_to(WORK.parent)}")
+        new[release] = resolved
+    return new
 
 
-def write(fix: Fix, project: str, changes: dict[Release, tuple[Files, Files]]) -> None:
-    series, message = bundle.series(project), message_of(fix, project)
-    if changes and not message:
-        sys.exit(f"Write the commit message into {WORK / fix.id / 'MESSAGE'}.")
-    shared: dict[str, list[Release]] = {}  # by diff
-    for release, (clean, patched) in changes.items():
-        for diff in shared:
-            candidate = Patch(Path(), diff)
-            if stack.fits(clean, candidate) and stack.apply(clean, candidate) == patched:
-                break
-        else:
-            diff = stack.diff(clean, patched)
-        shared.setdefault(diff, []).append(release)
+def refresh(fix: Fix, project: str) -> None:
+    """Rewrite the fix's files for `project`."""
+    clean = {r: sources(root_of(r)) for r in environments.with_patch(fix, project)}
+    series = {release: read_commits(fix, release, files) for release, files in clean.items()}
+    patched = [commits for commits in series.values() if commits]
+    newest = patched[-1] if patched else {}
+    edited, message = read_note(fix, "SUBJECT"), read_note(fix, "MESSAGE")
+    lacking = [release for release in series if not series[release]]
+    for subject in dict.fromkeys([*newest, *filter(None, [edited])] or [NEW]) if clean else ():
+        old = {r: commits[subject].files for r, commits in series.items() if subject in commits}
+        # A release without a patch gets the commits of the newest one that has one.
+        wanted = [r for r in clean if r in old or not old or (r in lacking and subject in newest)]
+        try:
+            new = carry_commit(fix, {r: clean[r] for r in wanted}, old, subject == edited)
+        except Stuck:
+            if (WORK / fix.id).exists() and not edited:
+                (WORK / fix.id / "SUBJECT").write_text(subject)
+            raise
+        for release, files in new.items():
+            known = series[release].get(subject) or newest.get(subject)
+            text = message if subject == edited and message else known and known.message
+            if not text:
+                raise Stuck(f"Write the commit message into {WORK / fix.id / 'MESSAGE'}.")
+            series[release][subject] = Change(text, files)
+    stacked = [
+        variants.stack_commits(minor_of(release), clean[release], list(commits.values()))
+        for release, commits in series.items()
+    ]
+    variants.write(fix, project, stacked)
 
-    own = [patch for patch in series if patch.fix_id == fix.id]
-    number = int(own[0].path.name[:4]) if own else len({patch.fix_id for patch in series}) + 1
-    for patch in own:
-        patch.path.unlink()
-    for diff, releases in shared.items():
-        trailers = {
-            "Fix-Id": fix.id,
-            "Bug": fix.report or "none reported",
-            "Upstream-Status": fix.upstream,
-            "Backport-Of": fix.upstream_commit,
-            "Applies-To": " ".join([project, *(minor_of(release) for release in releases)]),
-        }
-        lines = "".join(f"{name}: {value}\n" for name, value in trailers.items() if value)
-        suffix = f"-{minor_of(releases[0])}" if len(shared) > 1 else ""
-        path = bundle.DATA / "patches" / project / f"{number:04}-{fix.id}{suffix}.patch"
-        path.write_text(f"{MAIL}{message}\n\n{lines}---\n{diff}")
-        print(path.name, *(minor_of(release) for release in releases))
+
+def start_edit(fix: Fix, release: Release, number: int) -> Path:
+    commits = list(read_commits(fix, release, sources(root_of(release))).items())
+    subject, change = commits[number - 1] if number <= len(commits) else (NEW, Change("", {}))
+    folder = lay_out(fix, release, change.files)
+    (WORK / fix.id / "SUBJECT").write_text(subject)
+    (WORK / fix.id / "MESSAGE").write_text(change.message + "\n")
+    return folder
 
 
 def main() -> int:
@@ -178,18 +180,19 @@ def main() -> int:
     )
     parser.add_argument("fixes", nargs="*", type=environments.fix, metavar="ID")
     parser.add_argument("--edit", type=environments.release, metavar="PROJECT==VERSION")
+    parser.add_argument("--commit", type=int, default=1, metavar="N", help="to edit")
     arguments = parser.parse_args()
     problems = []
     for fix in arguments.fixes or registry.fixes().values():
         if arguments.edit:
-            release = arguments.edit
-            print(lay_out(fix, release, old_state(fix, release, sources(root_of(release))) or {}))
-            (WORK / fix.id / "MESSAGE").write_text(message_of(fix, release.project) + "\n")
+            print(start_edit(fix, arguments.edit, arguments.commit))
             continue
-        stuck = [line for project in fix.affected for line in refresh(fix, project)]
-        if not stuck:
+        try:
+            for project in fix.affected:
+                refresh(fix, project)
             shutil.rmtree(WORK / fix.id, ignore_errors=True)
-        problems += stuck
+        except Stuck as problem:
+            problems.append(str(problem))
     print("".join(f"{line}\n" for line in problems), end="")
     return int(bool(problems))
 

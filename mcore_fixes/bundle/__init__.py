@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 from .. import projects
 from ..fix import Fix
@@ -15,14 +15,31 @@ _PACKAGE = Path(__file__).parents[1]
 # The wheel has `patches` and `tests/upstream` inside the package; a checkout has them beside it.
 DATA = _PACKAGE if (_PACKAGE / "patches").is_dir() else _PACKAGE.parent
 SUPERSEDED = "superseded"
+MAIL = """\
+From 0000000000000000000000000000000000000000 Mon Sep 17 00:00:00 2001
+From: mcore-fixes <patches@mcore-fixes.invalid>
+Date: Fri, 25 Dec 2026 00:00:00 +0000
+Subject: """
+TRAILERS = re.compile(r"\n(Fix-Id|Bug|Upstream-Status|Backport-Of|Applies-To): .*")
 
 
 class PatchError(Exception):
     """Something that the user has to put right. The message says what, and how."""
 
 
+class Commit(NamedTuple):
+    message: str  # without the mail's headers and our trailers
+    diff: str
+
+    @property
+    def subject(self) -> str:
+        return self.message.partition("\n")[0]
+
+
 @dataclass(frozen=True)
 class Patch:
+    """One fix for some releases: a mailbox with a commit for each of its bugs."""
+
     path: Path
     text: str
 
@@ -41,7 +58,16 @@ class Patch:
 
     @cached_property
     def files(self) -> list[str]:
-        return re.findall(r"^diff --git a/(\S+) ", self.text, re.MULTILINE)
+        return list(dict.fromkeys(re.findall(r"^diff --git a/(\S+) ", self.text, re.MULTILINE)))
+
+    @cached_property
+    def commits(self) -> list[Commit]:
+        found = []
+        for mail in filter(None, self.text.split(MAIL)):
+            header, start, diff = mail.partition("diff --git")
+            message = re.sub(r"^\[PATCH.*?\] ", "", header.partition("\n---\n")[0])
+            found.append(Commit(TRAILERS.sub("", message).strip(), start + diff))
+        return found
 
     @property
     def number(self) -> str:
@@ -51,6 +77,19 @@ class Patch:
     @property
     def is_superseded(self) -> bool:
         return self.path.parent.parent.name == SUPERSEDED
+
+
+def format_mailbox(commits: Sequence[Commit], trailers: dict[str, str | None]) -> str:
+    """The trailers are about all commits, so with several they go where `git am` drops them."""
+    lines = "".join(f"{name}: {value}\n" for name, value in trailers.items() if value)
+    if len(commits) == 1:
+        message = f"{commits[0].message}\n\n{lines}".rstrip()
+        return f"{MAIL}[PATCH] {message}\n---\n{commits[0].diff}"
+    mails = []
+    for number, (message, diff) in enumerate(commits, start=1):
+        notes = f"{lines}\n" if number == 1 and lines else ""
+        mails.append(f"{MAIL}[PATCH {number}/{len(commits)}] {message}\n---\n{notes}{diff}")
+    return "".join(mails)
 
 
 def series(project: str) -> list[Patch]:

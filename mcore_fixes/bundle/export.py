@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import email.policy
-import re
+import json
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 from .. import bundle, projects
 from ..fix import Fix
-from . import Patch, PatchError, patching, stack
+from . import Commit, Patch, PatchError, patching, stack
 
 UPSTREAM_TESTS = bundle.DATA / "tests" / "upstream"
 
@@ -23,7 +22,7 @@ class TestLayout(NamedTuple):
 
 
 class Variant(NamedTuple):
-    patch: Patch
+    commits: list[Commit]
     release: str  # that it is for
 
 
@@ -35,8 +34,7 @@ TEST_LAYOUTS = {
     ),
     "nemo-toolkit": TestLayout("nemo_toolkit", "tests/collections/nlp", "pytest"),
 }
-# Header lines that mean nothing upstream.
-OUR_HEADERS = re.compile(r"\n(Fix-Id|Applies-To|Upstream-Status): .*|\nBug: none.*")
+RESULTS = bundle.DATA / "docs" / "results.json"
 
 
 def test_of(fix: Fix) -> Path:
@@ -50,7 +48,7 @@ def for_release(fix: Fix, project: str, release: str | None) -> Variant:
     patch = bundle.patch_for(fix, bundle.series(project), bundle.release_of(release))
     if patch is None:
         raise PatchError(f"{fix.id} has no patch for {release}. Choose one of {', '.join(known)}.")
-    return Variant(patch, release)
+    return Variant(patch.commits, release)
 
 
 def for_checkout(fix: Fix, project: str, checkout: Path) -> Variant:
@@ -69,10 +67,14 @@ def for_checkout(fix: Fix, project: str, checkout: Path) -> Variant:
     for patch in reversed(variants):
         with suppress(PatchError):
             # Made anew, as its context may hold the lines of other patches that are in there.
-            series = [*(each for each in tree.patches if each.fix_id != fix.id), patch]
-            diff = stack.diff(files, stack.build(clean, [*present, patch], series))
-            header, _, _ = patch.text.partition("diff --git")
-            return Variant(Patch(patch.path, header + diff), tree.version)
+            others = [each for each in tree.patches if each.fix_id != fix.id]
+            before, commits = files, []
+            for count, commit in enumerate(patch.commits, start=1):
+                so_far = Patch(patch.path, bundle.format_mailbox(patch.commits[:count], {}))
+                after = stack.build(clean, [*present, so_far], [*others, so_far])
+                commits.append(commit._replace(diff=stack.diff(before, after)))
+                before = after
+            return Variant(commits, tree.version)
     raise PatchError(
         f"No patch of {fix.id} fits {checkout}. Either upstream has fixed it there, which "
         f"`mcore-fixes verify {fix.id}` shows, or export one with --release and rebase it."
@@ -86,23 +88,19 @@ def export(fix: Fix, release: str | None, checkout: Path | None, output: Path) -
     if not bundle.releases_with_patch(fix, project):
         raise PatchError(f"{fix.id} has no patch for {project}. Use the plugin for it.")
     if checkout:
-        patch, release = for_checkout(fix, project, checkout)
+        commits, release = for_checkout(fix, project, checkout)
     else:
-        patch, release = for_release(fix, project, release)
+        commits, release = for_release(fix, project, release)
 
     layout = TEST_LAYOUTS[project]
     in_our_folder = test_of(fix).relative_to(UPSTREAM_TESTS / layout.our_folder)
     test_path = f"{layout.upstream_folder}/{in_our_folder.as_posix()}"
-    header, _, rest = patch.text.partition("\n---\n")
-    header = OUR_HEADERS.sub("", header).rstrip()
-    diff = rest[rest.index("diff --git") :]
-    with_test = f"{header}\n---\n{diff}{_diff_that_adds_the_test(fix, project, test_path)}"
-    message = email.message_from_string(header, policy=email.policy.default)  # unfolds the subject
-    description = (
-        f"# {message['Subject'].replace('[PATCH] ', '')}\n\n{message.get_payload()}\n\n"
-        f"## Reproducer\n\n{fix.example}\n\n"
-        f"## Test\n\nAgainst {project} {release}:\n\n    {layout.command} {test_path}\n"
-    )
+    *earlier, last = commits
+    last = last._replace(diff=last.diff + _diff_that_adds_the_test(fix, project, test_path))
+    trailers = {"Bug": fix.report, "Backport-Of": fix.upstream_commit}
+    with_test = bundle.format_mailbox([*earlier, last], trailers)
+    results = _describe_results(fix, project, release)
+    description = _describe_request(fix, commits, f"    {layout.command} {test_path}\n\n{results}")
 
     files = {output / f"{fix.id}.patch": with_test, output / f"{fix.id}.md": description}
     for path, text in files.items():
@@ -112,6 +110,40 @@ def export(fix: Fix, release: str | None, checkout: Path | None, output: Path) -
     for path, text in files.items():
         path.write_text(text, encoding="utf-8")
     return list(files)
+
+
+def _describe_request(fix: Fix, commits: list[Commit], test: str) -> str:
+    is_series = len(commits) > 1
+    sections = [f"# {fix.symptom if is_series else commits[0].subject}"]
+    sections += ["## Symptom", f"{fix.symptom}." + (f" See {fix.report}." if fix.report else "")]
+    sections += ["## Example", fix.example, "## Cause and change"]
+    for commit in commits:
+        sections += [f"### {commit.subject}"] if is_series else []
+        paragraphs = commit.message.split("\n\n")[1:]
+        sections += [" ".join(paragraph.split()) for paragraph in paragraphs]
+    if fix.patch_needs:
+        sections.append(f"This goes together with the changes for {' and '.join(fix.patch_needs)}.")
+    return "\n\n".join([*sections, "## Test", test]) + "\n"
+
+
+def _describe_results(fix: Fix, project: str, release: str) -> str:
+    """Those of the nearest release on which the test has run before and after the patch."""
+    cells = json.loads(RESULTS.read_text(encoding="utf-8"))[fix.id]
+    measured = {
+        name.partition("==")[2]: cell
+        for name, cell in cells.items()
+        if name.startswith(f"{project}==") and "unpatched" in cell
+    }
+    wanted = projects.minor(release)[1]
+    version = min(measured, key=lambda each: abs(projects.minor(each)[1] - wanted))
+    cell = measured[version]
+    passed, skipped = cell["patched"]
+    return (
+        f"On {project} {version} with torch {cell['torch']}, on CPU ranks over gloo:\n\n"
+        f"- Before: it stops at its first failure, {cell['unpatched']}.\n"
+        f"- After: {passed} passed and {skipped} skipped.\n\n"
+        "**Neither the change nor its test has run on a GPU or on NCCL.**"
+    )
 
 
 def _diff_that_adds_the_test(fix: Fix, project: str, test_path: str) -> str:

@@ -66,18 +66,21 @@ def apply(files: Files, patch: Patch, *options: str) -> Files:
                 f"{name} has CRLF line endings, and the patches have LF. Check it out again "
                 "with core.autocrlf=false"
             )
-    done, changed = _run_git_apply(patch, options, tuple(files[name] for name in patch.files))
-    if done.returncode:
-        complaints = done.stderr.decode(errors="replace").replace("error: ", "").splitlines()
-        raise PatchError(f"{patch.path.name} does not fit ({'; '.join(complaints)})")
-    return {**files, **changed}
+    for commit in reversed(patch.commits) if "--reverse" in options else patch.commits:
+        own = tuple((name, files[name]) for name in patch.files if f" a/{name} " in commit.diff)
+        done, changed = _run_git_apply(commit.diff, options, own)
+        if done.returncode:
+            complaints = done.stderr.decode(errors="replace").replace("error: ", "").splitlines()
+            raise PatchError(f"{patch.path.name} does not fit ({'; '.join(complaints)})")
+        files = {**files, **changed}
+    return files
 
 
 @functools.lru_cache(maxsize=None)
 def _run_git_apply(
-    patch: Patch, options: tuple[str, ...], contents: tuple[bytes, ...]
+    diff: str, options: tuple[str, ...], files: tuple[tuple[str, bytes], ...]
 ) -> tuple[subprocess.CompletedProcess[bytes], Files]:
-    return git(["apply", *options, "-"], dict(zip(patch.files, contents)), patch.text)
+    return git(["apply", *options, "-"], dict(files), diff)
 
 
 def fits(files: Files, patch: Patch, *options: str) -> bool:

@@ -8,7 +8,7 @@ from argparse import Namespace
 from .. import bundle, projects
 from ..bundle import PatchError, export, patching
 from ..engine import registry
-from .output import say
+from .output import complain, say
 
 
 def run_list(arguments: Namespace) -> int:
@@ -38,6 +38,9 @@ def _list_bundle(arguments: Namespace) -> int:
 
 
 def run_change(arguments: Namespace) -> int:
+    if not arguments.reverse:
+        needed = [registry.fixes()[each] for fix in arguments.fixes for each in fix.patch_needs]
+        arguments.fixes = [*arguments.fixes, *needed]
     trees = patching.trees(arguments.target)
     with patching.lock(trees, to_change=not arguments.dry_run):
         entries = _survey(arguments, trees)
@@ -53,7 +56,24 @@ def run_change(arguments: Namespace) -> int:
             _show(entry, done if entry in changed else entry.state)
         else:
             _show(entry, "skipped")
+    if changed and not arguments.dry_run:
+        _warn_of_missing_patches(arguments)
     return 0
+
+
+def _warn_of_missing_patches(arguments: Namespace) -> None:
+    fixes = registry.fixes()
+    concerned = [f for f in fixes.values() if f.patch_needs]
+    concerned += [fixes[each] for fix in concerned for each in fix.patch_needs]
+    entries = patching.survey(concerned, patching.trees(arguments.target))
+    missing = [entry.fix.id for entry in entries if entry.state == patching.NOT_APPLIED]
+    for entry in entries:
+        for needed in entry.fix.patch_needs:
+            if entry.state == patching.APPLIED and needed in missing:
+                complain(
+                    f"the patch of {entry.fix.id} is incomplete without that of {needed}. Apply "
+                    "that too, or leave it to the plugin."
+                )
 
 
 def _is_taken(entry: patching.Entry, arguments: Namespace) -> bool:

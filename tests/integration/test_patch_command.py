@@ -11,10 +11,11 @@ from datetime import date
 
 import pytest
 
+from mcore_fixes import bundle
 from mcore_fixes.bundle import export, patching, stack
 from mcore_fixes.cli import main
 from mcore_fixes.engine import registry
-from tools import check_patches
+from tools import check_patches, patch_style
 from tools.environments import setup_of
 
 MAPPINGS = "megatron/core/tensor_parallel/mappings.py"
@@ -329,6 +330,9 @@ def test_git_am_takes_each_export(release, tmp_path):
         assert test.read_text().endswith(export.test_of(fix).read_text())
         notice = f"# Copyright (c) {date.today().year} NVIDIA CORPORATION & AFFILIATES. All rights"
         assert test.read_text().startswith(notice) == (release[0] == "megatron-core")
+        [applied] = (entry.patch for entry in entries if entry.fix is fix)
+        subjects = git(checkout, "log", "--reverse", "--format=%s", f"-{len(applied.commits)}")
+        assert subjects.splitlines() == [commit.subject for commit in applied.commits]
         assert fix.example in (output / f"{fix.id}.md").read_text()
     assert "Fix-Id" not in git(checkout, "log")
 
@@ -365,15 +369,39 @@ def test_exported_tests_are_formatted_as_megatron_lm_formats():
     assert subprocess.run([sys.executable, "-m", "black", "--check", *tests]).returncode == 0
 
 
-def test_patch_raises_for_a_fused_loss_that_it_cannot_cure(affected, tree, patch):
-    patch("apply", "gathered-logits-loss")
-    code = """
-import torch, types
-from megatron.core.models.common.language_module.language_module import LanguageModule
-head = torch.nn.Module()
-head.output_size, head.output_size_per_partition = 8, 4
-config = types.SimpleNamespace(cross_entropy_loss_fusion=True, cross_entropy_fusion_impl="liger")
-model = types.SimpleNamespace(output_layer=head, config=config)
-LanguageModule._local_vocab_logits(model, torch.zeros(1, 1, 8))
-"""
-    assert "ValueError: The 'liger' cross entropy" in affected.run("-c", code, ahead=[tree]).stderr
+def test_a_series_is_one_patch_and_is_exported_as_its_commits(tree, patch, tmp_path):
+    before = snapshot(tree)
+    patch("apply", "resume-lr")
+    assert in_state(patch, "applied") == ["resume-lr"]
+    patch("revert")
+    assert snapshot(tree) == before
+    patch("export", "resume-lr", "--output", str(tmp_path / "pr"))
+    mailbox = (tmp_path / "pr/resume-lr.patch").read_text()
+    assert [f"[PATCH {n}/4]" in mailbox for n in range(1, 5)] == [True] * 4
+    request = (tmp_path / "pr/resume-lr.md").read_text()
+    for words in ("## Symptom", "## Cause", "Before: it stops", "After: ", "has run on a GPU"):
+        assert words in request
+
+
+def test_a_patch_brings_those_that_it_relies_on(patch):
+    patch("apply", "expert-grad-group")
+    assert in_state(patch, "applied") == [
+        "expert-grad-group",
+        "expert-grad-norm",
+        "expert-row-bias",
+    ]
+    assert "incomplete without that of expert-row-bias" in patch("revert", "expert-row-bias")
+
+
+def test_the_style_check_objects_only_to_added_lines():
+    before = "import os\nimport sys\nx=[os,sys]\n"
+    assert patch_style.problems([patch_style.Patched("a", before, f"{before}y = 1\n")]) == []
+    after = "import os\nimport sys\nimport abc\nx=[os,sys]\nprint( 1 )\n"
+    found = " ".join(patch_style.problems([patch_style.Patched("a", before, after)]))
+    assert all(word in found for word in ("black", "isort", "Unused import abc", "'print'"))
+
+
+@pytest.mark.beyond_ci
+def test_added_lines_pass_upstreams_black_isort_and_pylint():
+    files = list(patch_style.list_patched_files(bundle.series("megatron-core")))
+    assert patch_style.problems(files) == []

@@ -86,7 +86,7 @@ def pytest_in(setup, *arguments, **variables):
     [
         ("0.16.1", "observing odd_input whole_kinds other_wrappers trainers_changes", ""),
         ("0.16.1", "ranks compiled bypasses", ""),
-        ("0.16.1", "record", ""),
+        ("0.16.1", "record beyond_the_patches", ""),
         # Older releases, for what only they have.
         ("0.15.3", "stored trainers_changes", "stored or mtp_block or scale"),
         ("0.11.0", "odd_input trainers_changes", "odd_input or per_token or logging_stage"),
@@ -95,7 +95,10 @@ def pytest_in(setup, *arguments, **variables):
             for versions, files in [
                 ("0.9.0 0.12.3 0.21.0", "observing odd_input other_wrappers ranks"),
                 ("0.11.0 0.15.3 0.17.1", "trainers_changes"),
-                ("0.21.0", "stored whole_kinds trainers_changes bypasses record"),
+                (
+                    "0.21.0",
+                    "stored whole_kinds trainers_changes bypasses record beyond_the_patches",
+                ),
                 ("0.14.0 0.19.2", "compiled trainers_changes record"),
             ]
             for version in versions.split()

@@ -124,6 +124,7 @@ FIX = Fix(
             "transformer_impl != 'local' and not moe_grouped_gemm"
         ),
     ],
+    patch_needs=("expert-grad-norm", "expert-row-bias"),
     check_finds=("gradient", "replicas"),
     targets=[
         *constructor_targets(wrap_layer),
