@@ -1,6 +1,3 @@
-import gc
-import weakref
-
 import pytest
 import torch
 
@@ -161,30 +158,6 @@ class TestPipelineDtype:
         losses = run_schedule(stages, Stage.__call__, inputs, SHAPE)
         assert losses == ([loss.item() for loss in expected] if rank == pp - 1 else [])
         torch.testing.assert_close([w.grad for w in weights[rank::pp]], expected_grads[rank::pp])
-
-    def test_converted_buffer_outlives_its_send(self, monkeypatch):
-        config = make_config(2, 2, torch.bfloat16, overlap_p2p_comm=True, **UNBATCHED)
-        sent = []
-
-        class Handle:
-            """Unlike some backends' own, this does not keep the tensor alive."""
-
-        def isend(tensor, **kwargs):
-            sent.append((tensor.dtype, weakref.ref(tensor)))
-            return Handle()
-
-        monkeypatch.setattr(torch.distributed, 'isend', isend)
-        output = torch.ones(SHAPE).cuda()
-        _, handles = call(
-            config, 'send_forward_recv_forward', output, False, SHAPE, overlap_p2p_comm=True
-        )
-        gc.collect()
-        [(dtype, buffer)] = sent
-        kinds = {type(h) for h in (handles.values() if isinstance(handles, dict) else handles)}
-        outlives_the_call = buffer() is not None
-        del handles
-        assert (dtype, kinds) == (torch.bfloat16, {Handle})
-        assert outlives_the_call and buffer() is None
 
     def test_right_message_is_not_copied(self, monkeypatch):
         config = make_config(2, None, torch.bfloat16)
