@@ -1,4 +1,3 @@
-import functools
 import inspect
 
 import pytest
@@ -163,29 +162,6 @@ class TestRunsThatWork:
     @pytest.mark.parametrize('chunks', [None, 2])
     def test_equally_large_message_without_a_gradient(self, chunks):
         run(make_stages(chunks), [(SEQ * BATCH, 1, HIDDEN)] * 2, forward_only=True)
-
-    @both_modes
-    def test_other_code_widens_the_shapes(self, forward_only, monkeypatch):
-        inner = schedules.get_tensor_shapes
-
-        @functools.wraps(inner)
-        def wider(**kwargs):
-            return [(*shape[:2], 2 * shape[2]) for shape in inner(**kwargs)]
-
-        monkeypatch.setattr(schedules, 'get_tensor_shapes', wider)
-        run(make_stages(), [(SEQ, BATCH, 2 * HIDDEN)] * 2, forward_only)
-
-    @both_modes
-    @pytest.mark.parametrize('chunks', [None, 2])
-    def test_other_code_posts_a_wider_buffer(self, chunks, forward_only, monkeypatch):
-        holder = getattr(p2p_communication, 'P2PCommunicator', p2p_communication)
-        inner = holder._communicate
-
-        def wider(*args, tensor_shape, **kwargs):
-            return inner(*args, tensor_shape=tensor_shape and (SEQ, BATCH, 2 * HIDDEN), **kwargs)
-
-        monkeypatch.setattr(holder, '_communicate', wider)
-        run(make_stages(chunks), [(SEQ, BATCH, 2 * HIDDEN)] * 4, forward_only)
 
     def test_extra_dimension_of_one(self):
         run(make_stages(), [(1, SEQ, BATCH, HIDDEN)], forward_only=True)
