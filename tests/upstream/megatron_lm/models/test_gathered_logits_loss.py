@@ -128,6 +128,7 @@ class TestGatheredLogitsLoss:
     def test_t5_head(self):
         config = make_config(2)
         model = LanguageModule(config)
+        model.vocab_size = VOCAB
         model.lm_head = T5LMHead(config, parallel_output=False, vocab_size=VOCAB).cuda()
         weight = torch.randn(2, VOCAB // 2, 16)[parallel_state.get_tensor_model_parallel_rank()]
         logits = model.lm_head(torch.randn(3, 2, 16).cuda(), weight.cuda())
