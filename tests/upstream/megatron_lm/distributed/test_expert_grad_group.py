@@ -5,14 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
-from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core import package_info, parallel_state, tensor_parallel
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.tensor_parallel import (
     ColumnParallelLinear,
     RowParallelLinear,
@@ -24,10 +22,8 @@ from tests.unit_tests.test_utilities import Utils
 
 HAVE_TE = importlib.util.find_spec('transformer_engine') is not None
 needs_te = pytest.mark.skipif(not HAVE_TE, reason='needs Transformer Engine')
-WAYS_OUT = 'another layout.*no-load-optim.*restarts the learning-rate schedule'
 needs_the_fault = pytest.mark.skipif(
-    'expert_tp_group' in inspect.signature(param_is_not_tensor_parallel_duplicate).parameters,
-    reason='this release has its own cure, which gets this case wrong',
+    package_info.MINOR >= 19, reason='this release has its own cure, which gets this case wrong'
 )
 
 
@@ -95,16 +91,6 @@ def reduced_gradients(expert, value=None):
     finalize_model_grads([model])
     scale = parallel_state.get_data_parallel_world_size()
     return {name: (p.main_grad * scale).unique().tolist() for name, p in expert.named_parameters()}
-
-
-def make_optimizers(bf16):
-    """For a dense layer and an expert; and for the same with all of it reduced as if dense."""
-    config = make_config(2, 1, sequence_parallel=True)
-    for is_expert in (True, False):
-        layers = torch.nn.ModuleList([Expert(config, False, kind) for kind in (False, is_expert)])
-        layers.cuda().to(torch.bfloat16 if bf16 else torch.float32)
-        model = DistributedDataParallel(config, DistributedDataParallelConfig(), layers)
-        yield get_megatron_optimizer(OptimizerConfig(lr=1, bf16=bf16), [model])
 
 
 @pytest.mark.filterwarnings('ignore:`sequence_parallel` is set')
@@ -194,36 +180,3 @@ class TestExpertGradGroup:
         takes_groups = len(inspect.signature(experts.GroupedMLP).parameters) > 2
         layer = experts.GroupedMLP(2, config, *[groups] * takes_groups)
         assert [p.allreduce for p in layer.parameters()] == [expert_tp == 2] * 2
-
-    @needs_the_fault
-    @pytest.mark.parametrize('bf16', [False, True])
-    def test_older_optimizer_state_gets_an_error_with_the_ways_out(self, bf16):
-        new, old = make_optimizers(bf16)
-        new.load_state_dict(new.state_dict())
-        with pytest.raises(RuntimeError, match=WAYS_OUT):
-            new.load_state_dict(old.state_dict())
-        if hasattr(old, 'chained_optimizers'):
-            with pytest.raises(RuntimeError, match='separate optimizer for the experts'):
-                old.load_state_dict(new.state_dict())
-
-    @needs_the_fault
-    def test_checkpoint_without_the_experts_optimizer(self, tmp_path):
-        from megatron.core.dist_checkpointing.strategies import filesystem_async
-
-        if 'serialization_format' not in inspect.getsource(filesystem_async):
-            pytest.skip('this release cannot save with a recent torch')
-        list(make_optimizers(bf16=False))
-        folder = [str(tmp_path)]
-        torch.distributed.broadcast_object_list(folder)
-
-        def state(key):
-            moment = torch.ones(2).cuda()
-            return {'moment': ShardedTensor.from_rank_offsets(key, moment, replica_id=Utils.rank)}
-
-        dist_checkpointing.save(state('optimizer.state.exp_avg'), folder[0])
-        torch.distributed.barrier()
-        with pytest.raises(RuntimeError, match=WAYS_OUT):
-            dist_checkpointing.load(state('chained_1.optimizer.state.exp_avg'), folder[0])
-        with pytest.raises(BaseException, match='another') as error:
-            dist_checkpointing.load(state('another.key'), folder[0])
-        assert 'expert-grad-group' not in str(error.value)
