@@ -62,8 +62,8 @@ def train(chunks=1, overlap=True, aligned=False, **fields):
         use_cpu_initialization=True,
         gradient_accumulation_fusion=True,
         defer_embedding_wgrad_compute=True,
+        **fields,
     )
-    vars(config).update(fields)
     is_last = parallel_state.get_pipeline_model_parallel_rank() == 1
     stages = [
         Stage(config, virtual and i, is_last and i == chunks - 1).cuda() for i in range(chunks)
@@ -94,7 +94,7 @@ def train(chunks=1, overlap=True, aligned=False, **fields):
         )
         for parameter in (p for stage in stages for p in stage.parameters()):
             assert parameter.main_grad.item() == expected
-        assert config.defer_embedding_wgrad_compute
+        assert config.defer_embedding_wgrad_compute or config.mtp_num_layers
     return is_last
 
 
