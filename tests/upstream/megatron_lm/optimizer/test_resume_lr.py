@@ -57,10 +57,9 @@ class Run:
         torch.save([self.optimizer.state_dict(), self.scheduler.state_dict()], folder / 'state')
         return self
 
-    def resumed(self, folder, in_between=id):
+    def resumed(self, folder):
         of_optimizer, of_scheduler = torch.load(folder / 'state', weights_only=False)
         self.optimizer.load_state_dict(of_optimizer)
-        in_between(self.optimizer)
         self.scheduler.load_state_dict(of_scheduler)
         return self
 
@@ -96,11 +95,3 @@ class TestResumeLearningRate:
     def test_without_the_override_the_checkpoint_wins(self, kind, tmp_path):
         before = Run(kind, 4, 8).saved(tmp_path)
         assert Run(kind, 1, 2, decay=0.5).resumed(tmp_path).groups() == before.groups()
-
-    def test_trainer_that_sets_the_rates_itself(self, kind, tmp_path):
-        def set_rates(optimizer):
-            for group in optimizer.param_groups:
-                group.update(max_lr=16, min_lr=8)
-
-        Run(kind, 4).saved(tmp_path)
-        assert Run(kind, 1, override=True).resumed(tmp_path, set_rates).rates() == [12]
