@@ -40,6 +40,7 @@ BUGS = [
     Bug("gathered-logits-loss", "tp+gathered"),
     Bug("te-loss-gradient", "tp+te-loss+uneven", ("0.14.0", "2.8.0")),
     Bug("mla-tp-gradients", "te+tp+mla"),
+    Bug("gdn-norm-gradient", "tp+hybrid"),
     Bug("frozen-input-recompute", "pp+recompute+frozen"),
     Bug("frozen-weight-bias", "tp+frozen-weights"),
     Bug("reduce-noncontiguous", "tp+view"),

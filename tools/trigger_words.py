@@ -19,6 +19,8 @@ SIZES = {
 # The settings that Megatron-LM has no flag of that name for.
 WITHOUT_FLAG = {
     "batch_p2p_comm": "batched pipeline messages (`batch_p2p_comm`)",
+    "gated_delta_net": "GatedDeltaNet layers",
+    "mamba": "Mamba layers",
     "variable_seq_lengths": "`variable_seq_lengths`",
     "virtual_pipeline_model_parallel_size": "the interleaved schedule",
 }

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 MEGATRON_LM = "https://github.com/NVIDIA/Megatron-LM"
+FINALIZE = "megatron.core.distributed.finalize_model_grads"
 GPT_DATASET = "megatron.core.datasets.gpt_dataset"
 MTP = "megatron.core.transformer.multi_token_prediction"
 OPTIMIZER = "megatron.core.optimizer.optimizer"
 DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
+OFFLOADED_OPTIMIZER = (
+    "megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer"
+)
 GROUPED_MLP = "megatron.core.transformer.moe.experts:GroupedMLP"
 LAYERS = "megatron.core.tensor_parallel.layers"
 PARALLEL_STATE = "megatron.core.parallel_state"

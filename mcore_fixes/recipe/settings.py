@@ -82,6 +82,8 @@ finetune fp16 moe_grouped_gemm moe_router_enable_expert_bias multi_latent_attent
 overlap_grad_reduce override_opt_param_scheduler reset_attention_mask
 reset_position_ids sequence_parallel use_checkpoint_opt_param_scheduler use_distributed_optimizer
 use_cpu_initialization use_megatron_fsdp variable_seq_lengths
+async_save gated_delta_net mamba optimizer_cpu_offload rotary_interleaved swiglu
+use_persistent_ckpt_worker use_precision_aware_optimizer
 """
 _BALANCING = "aux_loss seq_aux_loss global_aux_loss sinkhorn quantile_balancing none"
 KNOWN = {
@@ -90,6 +92,13 @@ KNOWN = {
     "bias_dropout_fusion": Setting(parse_bool, True, "--no-bias-dropout-fusion"),
     "overlap_p2p_comm": Setting(parse_bool, True, "--no-overlap-p2p-communication"),
     "perform_initialization": Setting(parse_bool, True, "--no-initialization"),
+    "apply_rope_fusion": Setting(parse_bool, True, "--no-rope-fusion"),
+    "bias_swiglu_fusion": Setting(parse_bool, True, "--no-bias-swiglu-fusion"),
+    "moe_shared_expert_overlap": Setting(parse_bool, False),
+    "activation_func_clamp_value": Setting(parse_coefficient),
+    "optimizer_offload_fraction": Setting(parse_coefficient, 1.0),
+    "position_embedding_type": Setting(parse_text, "learned_absolute"),
+    "window_size": Setting(parse_text),
     "batch_p2p_comm": Setting(parse_bool),
     "tensor_model_parallel_size": Setting(parse_size, 1),
     "pipeline_model_parallel_size": Setting(parse_size, 1),

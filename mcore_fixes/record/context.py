@@ -47,6 +47,8 @@ def read_settings(chunks: Sequence[Module], optimizer: MegatronOptimizer) -> dic
     found.update(
         num_experts=found.get("num_moe_experts"),
         data_parallel_size=read_layout(config)["DP"],
+        gated_delta_net=_has_layer(chunks, "GatedDeltaNet"),
+        mamba=_has_layer(chunks, "MambaMixer"),
         transformer_impl="transformer_engine" if _has_te_linear(chunks) else "local",
     )
     names = {name for fix in registry.fixes().values() for name in fix.setting_names()}
@@ -58,6 +60,11 @@ def _is_plain(value: object) -> bool:
     if isinstance(value, list):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, (bool, int, float, str))
+
+
+def _has_layer(chunks: Sequence[Module], class_name: str) -> bool:
+    classes = {type(module) for chunk in chunks for module in chunk.modules()}
+    return any(base.__name__ == class_name for each in classes for base in each.__mro__)
 
 
 def _has_te_linear(chunks: Sequence[Module]) -> bool:

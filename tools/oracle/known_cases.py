@@ -39,6 +39,7 @@ WITH_TE: dict[str, list[str]] = {
     "te+tp+mla": ["duplicated-linear-norm", "mla-tp-gradients"],
     "sp+ep+etp1+qk-norm+mla": ["mla-tp-gradients"],
     "cp+moe+mtp+untied+uneven+empty+defer": ["deferred-wgrad", "mtp-cp-loss"],
+    "tp+hybrid": ["gdn-norm-gradient"],
     "te+bf16+sp+pp": [],
     "te+bf16+cp+dp+dist-opt": [],
     "bf16+grouped+sp+ep+etp1+alltoall+mla": ["expert-grad-norm", "duplicated-linear-norm"],

@@ -6,12 +6,11 @@ The rotary key's gradient lacks an all-reduce, and `q_layernorm`'s gets one too 
 from __future__ import annotations
 
 from ....fix import Damage, Fix, Releases, Target, When
-from ..._upstream import MEGATRON_LM
+from ..._upstream import FINALIZE, MEGATRON_LM
 from . import q_layernorm, rotary_key
 from .rotary_key import ID
 
 MLA = "megatron.core.transformer.multi_latent_attention:MLASelfAttention"
-FINALIZE = "megatron.core.distributed.finalize_model_grads"
 
 
 FIX = Fix(

@@ -29,6 +29,7 @@ class ChunkWithout:
 
     def __init__(self, chunk: Module, hidden: set[Parameter]) -> None:
         self.ddp_config = getattr(chunk, "ddp_config", None)
+        self.modules = chunk.modules
         self._named = [(name, p) for name, p in chunk.named_parameters() if p not in hidden]
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:

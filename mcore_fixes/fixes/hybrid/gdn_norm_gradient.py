@@ -1,0 +1,118 @@
+"""At TP>1 without sequence parallelism, GatedDeltaNet's output norm gets a part of its gradient.
+
+All heads share that norm's weight, and each TP rank has only some of the heads. We all-reduce the
+gradient over TP, unless it is the same on all ranks because other code has done that.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Sequence
+from weakref import WeakKeyDictionary
+
+from ...engine.gate import never_raises, should_fix, should_fix_uncounted
+from ...fix import Damage, Fix, Function, Releases, Target, When
+from .._calls import Arguments
+from .._upstream import FINALIZE, MEGATRON_LM
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+    from torch.nn import Module, Parameter
+
+    from megatron.core.transformer import TransformerConfig
+
+ID = "gdn-norm-gradient"
+LAYERS_MODULE = "megatron.core.ssm.gated_delta_net"
+MESSAGE = (
+    "The gradient of GatedDeltaNet's out_norm covers only this TP rank's heads. The fix "
+    "all-reduces it over TP."
+)
+
+_norms_by_chunk: WeakKeyDictionary[Module, list[Module]] = WeakKeyDictionary()
+
+
+def wrap(original: Function) -> Function:
+    def all_reduce_over_tp(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        arguments = Arguments(("model", "config", "tp_group"), args, kwargs)
+        parameters = _find_unreduced(arguments.get("model"), arguments.get("config"))
+        if parameters and _should_fix(parameters):
+            gradients = [_gradient_of(parameter) for parameter in parameters]
+            _sum_unless_equal(gradients, arguments.get("tp_group"))
+        return result
+
+    return all_reduce_over_tp
+
+
+def _should_fix(parameters: list[Parameter]) -> bool:
+    if all(getattr(each, "sum_gradients_across_tp_domain", False) for each in parameters):
+        return should_fix_uncounted(ID)  # a backport of upstream's fix, if it is complete
+    return should_fix(ID, MESSAGE)
+
+
+@never_raises(ID)
+def _find_unreduced(model: Sequence[Module], config: TransformerConfig) -> list[Parameter]:
+    if config.tensor_model_parallel_size == 1:
+        return []
+    return [
+        parameter
+        for chunk in model
+        for norm in _list_norms(chunk)
+        for parameter in norm.parameters()
+        if parameter.requires_grad
+        and _gradient_of(parameter) is not None
+        and not (config.sequence_parallel and getattr(parameter, "sequence_parallel", False))
+    ]
+
+
+def _list_norms(chunk: Module) -> list[Module]:
+    if chunk not in _norms_by_chunk:
+        _norms_by_chunk[chunk] = [
+            layer.get_submodule("out_norm")
+            for layer in chunk.modules()
+            if any(base.__module__.startswith(LAYERS_MODULE) for base in type(layer).__mro__)
+            and getattr(layer, "tp_size", 1) > 1
+        ]
+    return _norms_by_chunk[chunk]
+
+
+def _gradient_of(parameter: Parameter) -> Any:
+    gradient = getattr(parameter, "main_grad", parameter.grad)
+    return getattr(gradient, "_local_tensor", gradient)  # under FSDP, this rank's shard
+
+
+def _sum_unless_equal(gradients: list[Tensor], tp_group: ProcessGroup | None) -> None:
+    """The choice is made on the device, without a sync."""
+    import torch
+    import torch.distributed as dist
+
+    from megatron.core import parallel_state
+
+    tp_group = tp_group or parallel_state.get_tensor_model_parallel_group()
+    own = torch.cat([gradient.detach().flatten() for gradient in gradients])
+    total, extremes = own.clone(), torch.stack([own, -own])
+    dist.all_reduce(total, group=tp_group)
+    dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=tp_group)
+    is_reduced = (extremes[0] == -extremes[1]).all() & total.isfinite().all()
+    right = torch.where(is_reduced, own, total)
+    for gradient, values in zip(gradients, right.split([each.numel() for each in gradients])):
+        gradient.data.copy_(values.view_as(gradient))
+
+
+FIX = Fix(
+    id=ID,
+    damage=Damage.WRONG_GRADIENTS,
+    symptom="GatedDeltaNet's output norm gets only one TP rank's part of its gradient",
+    example="At TP=2, the two ranks' heads give the norm's weight the gradients 3 and 4, and each "
+    "rank keeps its own. Both should have 7.",
+    checkpoints="Existing checkpoints still load, but hold weights trained with this bug. The TP "
+    "ranks' copies of out_norm drifted apart, and a distributed checkpoint keeps only the first "
+    "rank's.",
+    affected={"megatron-core": Releases("0.16", fixed_in="0.21")},
+    triggers=[When("gated_delta_net and tensor_model_parallel_size > 1 and not sequence_parallel")],
+    check_finds=("gradient", "replicas"),
+    targets=[Target(wrap, f"{FINALIZE}:_allreduce_non_tensor_model_parallel_grads(model, config)")],
+    report=f"{MEGATRON_LM}/issues/7452",
+    limit="If your trainer sums this gradient itself after Megatron's all-reduce over TP, it would "
+    "be summed twice: remove that work-around, or disable this fix.",
+)
