@@ -53,6 +53,9 @@ class ProbeGroup:
     def size(self) -> int:
         return self._ranks
 
+    def rank(self) -> int:
+        return 0
+
     def allreduce(self, tensors: list[Tensor], *options: object) -> ProbeGroup:
         tensors[0].mul_(self._gain)
         return self  # as the handle too

@@ -14,6 +14,7 @@ OFFLOADED_OPTIMIZER = (
 GROUPED_MLP = "megatron.core.transformer.moe.experts:GroupedMLP"
 LAYERS = "megatron.core.tensor_parallel.layers"
 PARALLEL_STATE = "megatron.core.parallel_state"
+ROPE_UTILS = "megatron.core.models.common.embeddings.rope_utils"
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 TE_LAYERS = "megatron.core.extensions.transformer_engine"
 

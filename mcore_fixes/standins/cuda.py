@@ -15,6 +15,7 @@ import wrapt
 from torch import Tensor
 
 from ..fix import Function
+from . import offloading
 from . import transformer_engine as te_on_cpu
 
 FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
@@ -86,6 +87,7 @@ def install() -> None:
         wrapt.register_post_import_hook(_one_random_stream, f"{package}.tensor_parallel.random")
     wrapt.register_post_import_hook(_no_cuda_compiler, "torch.utils.cpp_extension")
     wrapt.register_post_import_hook(_plain_layer_norm, "apex.normalization.fused_layer_norm")
+    wrapt.register_post_import_hook(offloading.install, offloading.MODULE)
     rotary = "megatron.core.models.common.embeddings.rotary_pos_embedding"
     wrapt.register_post_import_hook(lambda module: setattr(module, "torch", _CpuTorch()), rotary)
     te_on_cpu.install()

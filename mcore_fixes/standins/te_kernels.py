@@ -12,6 +12,8 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from . import te_rotary
+
 
 def generic_gemm(
     a: Tensor,
@@ -219,6 +221,8 @@ KERNELS = {
     "multi_tensor_scale": multi_tensor_scale,
     "multi_tensor_scale_tensor": multi_tensor_scale,
     "multi_tensor_adam": multi_tensor_adam,
+    "fused_rope_forward": te_rotary.fused_rope_forward,
+    "fused_rope_backward": te_rotary.fused_rope_backward,
     "get_cudnn_version": lambda: 91000,
     "get_cublasLt_version": lambda: 120900,
     "get_num_cublas_streams": lambda: 1,
