@@ -73,6 +73,7 @@ FIX = Fix(
             only_if="the image has neither Transformer Engine nor apex",
         )
     ],
+    patch_needs=("offload-adam-step",),
     check_finds=("update",),
     targets=[Target(wrap, f"{DISTRIBUTED_OPTIMIZER}.load_state_dict(self, state_dict)")],
 )
