@@ -1,0 +1,68 @@
+import inspect
+import multiprocessing
+import shutil
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.strategies import async_utils, filesystem_async
+from tests.unit_tests.test_utilities import Utils
+
+
+@pytest.fixture
+def folder(monkeypatch):
+    """One for all ranks. Without a GPU the worker can be forked, which is faster."""
+    Utils.initialize_model_parallel(1, 1)
+    shared = [tempfile.mkdtemp() if Utils.rank == 0 else None]
+    torch.distributed.broadcast_object_list(shared)
+    forking = multiprocessing.get_context('fork')
+    with forking.Manager() as manager:
+        monkeypatch.setattr(filesystem_async, '_results_queue', manager.Queue())
+        if not torch.cuda.is_available():
+            monkeypatch.setattr(async_utils.mp, 'get_context', lambda method: forking)
+            monkeypatch.setattr(torch.cuda, 'device_count', lambda: 1)
+        yield shared[0]
+    Utils.destroy_model_parallel()
+    if Utils.rank == 0:
+        shutil.rmtree(shared[0])
+
+
+def write_once_there_is(signal, write, *args, **kwargs):
+    while not signal.exists():
+        time.sleep(0.01)
+    write(*args, **kwargs)
+
+
+def sharded(tensors):
+    place = 0, Utils.rank, Utils.world_size
+    return {
+        name: dist_checkpointing.ShardedTensor.from_rank_offsets(name, tensor, place)
+        for name, tensor in tensors.items()
+    }
+
+
+@pytest.mark.parametrize('persistent', [True, False])
+def test_the_checkpoint_holds_the_values_at_the_time_of_saving(persistent, folder):
+    tensors = {'host': torch.ones(4), 'view': torch.ones(8)[:4], 'device': torch.ones(4).cuda()}
+    has_choice = 'async_strategy' in inspect.signature(dist_checkpointing.save).parameters
+    strategy = {'async_strategy': 'mcore'} if has_choice else {}
+    request = dist_checkpointing.save(sharded(tensors), folder, async_sharded_save=True, **strategy)
+    signal = Path(folder, f'changed-{Utils.rank}')
+    calls = async_utils.AsyncCallsQueue(persistent=persistent)
+    calls.schedule_async_request(
+        request._replace(async_fn=partial(write_once_there_is, signal, request.async_fn))
+    )
+    for tensor in tensors.values():
+        tensor.add_(1)
+    signal.touch()
+    calls.maybe_finalize_async_calls(blocking=True)
+    calls.close()
+    torch.distributed.barrier()
+
+    loaded = dist_checkpointing.load(sharded(tensors), folder)
+    assert [loaded[name].tolist() for name in tensors] == [[1.0] * 4] * 3
