@@ -1,0 +1,104 @@
+"""In a packed row, Mamba's state runs on from one document into the next.
+
+The mixer hands its kernel the packing's `seq_idx`, which is None unless the trainer has set
+`total_tokens`. We derive it from the documents' boundaries, on the device and without a sync.
+"""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...engine.gate import never_raises, should_fix
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
+from .._calls import Arguments
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+ID = "mamba-packed-leak"
+MIXER_MODULE = "megatron.core.ssm.mamba_mixer"
+MESSAGE = (
+    "PackedSeqParams has no total_tokens, so Mamba's kernel would carry its state from one "
+    "document into the next. The fix tells the kernel where each document starts."
+)
+
+
+class Derived(NamedTuple):
+    boundaries: Tensor
+    version: int  # of `boundaries`, which a trainer may refill in place
+    seq_idx: Tensor
+
+
+_latest: Derived | None = None  # which the other layers of a microbatch use again
+
+
+def wrap(original: Function) -> Function:
+    def _ssm_training(self: object, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(("zxBCdt", "packed_seq_params"), args, kwargs)
+        packing = arguments.get("packed_seq_params")
+        boundaries = _find_unheeded_boundaries(packing)
+        if boundaries is not None and should_fix(ID, MESSAGE):
+            packing = arguments["packed_seq_params"] = copy.copy(packing)
+            # After the exchanges of SP and CP, the input is the whole row.
+            packing.seq_idx = _get_seq_idx(boundaries, len(arguments.get("zxBCdt")))
+        return arguments.pass_to(partial(original, self))
+
+    return _ssm_training
+
+
+@never_raises(ID)
+def _find_unheeded_boundaries(packing: PackedSeqParams | None) -> Tensor | None:
+    if packing is None or getattr(packing, "seq_idx", None) is not None:
+        return None
+    padded = packing.cu_seqlens_q_padded
+    boundaries = packing.cu_seqlens_q if padded is None else padded
+    has_several_documents = boundaries is not None and boundaries.dim() == 1 and len(boundaries) > 2
+    return boundaries if has_several_documents else None
+
+
+def _get_seq_idx(boundaries: Tensor, length: int) -> Tensor:
+    import torch
+
+    global _latest
+    # A graph has to hold the computation, and an inference tensor has no version.
+    is_capturing = boundaries.is_cuda and torch.cuda.is_current_stream_capturing()
+    if torch.compiler.is_compiling() or is_capturing or torch.is_inference_mode_enabled():
+        return _derive_seq_idx(boundaries, length)
+    if not (
+        _latest
+        and _latest.boundaries is boundaries
+        and _latest.version == boundaries._version
+        and _latest.seq_idx.size(1) == length
+    ):
+        _latest = Derived(boundaries, boundaries._version, _derive_seq_idx(boundaries, length))
+    return _latest.seq_idx
+
+
+def _derive_seq_idx(boundaries: Tensor, length: int) -> Tensor:
+    """[0, 2, 5] and 6 give [[0, 0, 1, 1, 1, 2]]: trailing padding is a document of its own."""
+    import torch
+
+    positions = torch.arange(length, dtype=boundaries.dtype, device=boundaries.device)
+    ends = boundaries[1:].contiguous()
+    return torch.searchsorted(ends, positions, right=True, out_int32=True).unsqueeze(0)
+
+
+FIX = Fix(
+    id=ID,
+    damage=Damage.WRONG_GRADIENTS,
+    symptom="In a packed row, Mamba layers let each document see the ones before it",
+    example="A row packs documents of 5 and 7 tokens. At its last token the state holds 12 tokens. "
+    "It should hold 7.",
+    checkpoints=TRAINED_WITH_THE_BUG,
+    affected={"megatron-core": Releases("0.17", fixed_in="0.20")},
+    triggers=[
+        When("mamba", only_if="the trainer packs sequences and does not set total_tokens on them")
+    ],
+    targets=[Target(wrap, f"{MIXER_MODULE}:MambaMixer._ssm_training(self, zxBCdt)")],
+    report="https://github.com/NovaSky-AI/SkyRL/issues/2056",
+    every_rank=False,
+)
