@@ -35,7 +35,10 @@ def run() -> object:
         vars(sys.modules[name]).update(HAVE_FLA=True)  # none of its kernels runs here
     sizes = ["key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads"]
     config = _models.start(
-        tp=2, activation_func=torch.nn.functional.silu, **{f"linear_{size}": 2 for size in sizes}
+        tp=2,
+        deterministic_mode=True,
+        activation_func=torch.nn.functional.silu,
+        **{f"linear_{size}": 2 for size in sizes},
     )
     layer = gdn.GatedDeltaNet(
         config,

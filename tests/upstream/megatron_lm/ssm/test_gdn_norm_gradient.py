@@ -46,6 +46,7 @@ class TestGdnNormGradient:
             tensor_model_parallel_size=tp,
             sequence_parallel=sp,
             activation_func=F.silu,
+            deterministic_mode=True,
             linear_num_key_heads=HEADS,
             linear_num_value_heads=HEADS,
             linear_key_head_dim=WIDTH,
