@@ -1,0 +1,104 @@
+"""With a sliding window, local attention applies only one of two masks.
+
+Its plain softmax applies the window in place of the caller's mask, and its fused softmax applies
+the caller's mask without the window. We hand the plain softmax both masks, joined.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ...engine.gate import never_raises, should_fix, should_fix_uncounted
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
+from .._calls import Arguments
+from .._upstream import MEGATRON_LM
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
+
+ID = "window-drops-mask"
+SOFTMAX = "megatron.core.fusions.fused_softmax:FusedScaleMaskSoftmax"
+MESSAGE = (
+    "The fused softmax kernel ignores the sliding window. The fix uses the unfused softmax in "
+    "layers that have a window."
+)
+
+
+def wrap_plain(original: Function) -> Function:
+    def forward_torch_softmax(self: FusedScaleMaskSoftmax, *args: Any, **kwargs: Any) -> Any:
+        window_size = getattr(self, "window_size", None)
+        if window_size is None:
+            return original(self, *args, **kwargs)
+        arguments = Arguments(("input", "mask"), args, kwargs)
+        joined = _join_masks(arguments.get("input"), arguments.get("mask"), window_size)
+        if joined is None or not should_fix_uncounted(ID):
+            return original(self, *args, **kwargs)
+        arguments["mask"] = joined
+        self.window_size = None
+        try:
+            return arguments.pass_to(partial(original, self))
+        finally:
+            self.window_size = window_size
+
+    return forward_torch_softmax
+
+
+@never_raises(ID)
+def _join_masks(scores: Tensor, mask: Tensor | None, window_size: tuple[int, int]) -> Tensor | None:
+    import torch
+
+    from megatron.core.transformer.utils import get_sliding_window_causal_mask
+
+    if mask is None:
+        return None
+    if mask.dtype != torch.bool or torch.broadcast_shapes(mask.shape, scores.shape) != scores.shape:
+        raise ValueError("the mask is not a boolean one for these scores")
+    joined: Tensor = mask | get_sliding_window_causal_mask(*scores.shape[2:], window_size)
+    return joined
+
+
+def wrap_fused(original: Function) -> Function:
+    def forward_fused_softmax(self: FusedScaleMaskSoftmax, *args: Any, **kwargs: Any) -> Any:
+        scores = Arguments(["input"], args, kwargs).get("input")
+        if _window_hides_more(self, scores) and should_fix(ID, MESSAGE):
+            return self.forward_torch_softmax(*args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    return forward_fused_softmax
+
+
+@never_raises(ID)
+def _window_hides_more(softmax: FusedScaleMaskSoftmax, scores: Tensor) -> bool:
+    """More than the kernel hides anyway."""
+    if getattr(softmax, "window_size", None) is None:
+        return False
+    left, right = softmax.window_size
+    is_causal = softmax.attn_mask_type.name == "causal"
+    reach = scores.size(-1) - 1
+    return bool(0 <= left < reach or (not is_causal and 0 <= right < reach))
+
+
+FIX = Fix(
+    id=ID,
+    damage=Damage.WRONG_GRADIENTS,
+    symptom="With a sliding window, local attention drops the padding mask, or else the window",
+    example="A token's window covers three tokens, and the mask hides the first two. It attends "
+    "1/3, 1/3, 1/3. It should attend 0, 0, 1.",
+    checkpoints=TRAINED_WITH_THE_BUG,
+    affected={"megatron-core": Releases("0.15", fixed_in="0.20")},
+    requires="window_size and transformer_impl == 'local'",
+    triggers=[
+        When(only_if="the attention mask hides padding or other documents"),
+        When("bf16 or fp16", only_if="the fused softmax is on, with at most 4,096 tokens"),
+    ],
+    targets=[
+        Target(wrap_plain, f"{SOFTMAX}.forward_torch_softmax(self, input, mask)"),
+        Target(wrap_fused, f"{SOFTMAX}.forward_fused_softmax(self, input, mask)"),
+    ],
+    report=f"{MEGATRON_LM}/issues/7039",
+    observable=False,
+    every_rank=False,
+)
