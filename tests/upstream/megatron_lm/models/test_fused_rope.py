@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from megatron.core import parallel_state
+from megatron.core.transformer import TransformerConfig, attention
+from tests.unit_tests.test_utilities import Utils
+
+
+def rotate(t, angles, interleaved=False):
+    """As complex numbers. `angles` has one for each token and pair of channels."""
+    real, imaginary = (t[..., 0::2], t[..., 1::2]) if interleaved else t.chunk(2, -1)
+    turned = torch.complex(real, imaginary) * torch.polar(torch.ones_like(angles), angles)[:, None]
+    parts = turned.real, turned.imag
+    return torch.stack(parts, -1).flatten(-2) if interleaved else torch.cat(parts, -1)
+
+
+def own_tokens(lengths, cp):
+    """Their places in the whole row."""
+    rank = parallel_state.get_context_parallel_rank()
+    documents = [each.chunk(2 * cp) for each in torch.arange(sum(lengths)).split(lengths)]
+    return torch.cat([torch.cat([chunks[rank], chunks[-1 - rank]]) for chunks in documents]).cuda()
+
+
+class TestFusedRope:
+    def teardown_method(self):
+        Utils.destroy_model_parallel()
+
+    @pytest.mark.parametrize('interleaved, mscale', [(True, 1.0), (False, 1.0), (False, 1.3)])
+    @pytest.mark.parametrize('is_packed, cp', [(True, 1), (False, 1), (True, 2)])
+    def test_it_is_a_scaled_rotation(self, is_packed, cp, interleaved, mscale):
+        pytest.importorskip('transformer_engine')
+        Utils.initialize_model_parallel(1, 1, context_parallel_size=cp)
+        config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1)
+        vars(config).update(apply_rope_fusion=True, rotary_interleaved=interleaved)
+        torch.manual_seed(1)
+        lengths = [4, 8] if is_packed else [8]
+        angles = torch.arange(8)[:, None].cuda() * torch.rand(4).cuda()
+        table = angles.repeat_interleave(2, -1) if interleaved else angles.repeat(1, 2)
+        positions = torch.cat([torch.arange(each) for each in lengths]).cuda()
+        positions = positions[own_tokens(lengths, cp)]
+        t = torch.randn(len(positions), 2, 8).cuda().requires_grad_()
+
+        found = attention.apply_rotary_pos_emb(
+            t if is_packed else t[:, None],
+            table[:, None, None],
+            config=config,
+            cu_seqlens=torch.tensor([0, 4, 12], dtype=torch.int).cuda() if is_packed else None,
+            mscale=mscale,
+        ).reshape(t.shape)
+        right = mscale * rotate(t, angles[positions], interleaved)
+        torch.testing.assert_close(found, right)
+        torch.testing.assert_close(*[torch.autograd.grad(each.sum(), t) for each in (found, right)])
