@@ -1,0 +1,168 @@
+"""With mRoPE, the documents of a packed row get other tokens' positions, through two bugs.
+
+mRoPE's table has a row for each token of the pack. The fused kernel, and before 0.15 the unfused
+code too, reads it from the start for every document. We pick each token's own row instead.
+
+At CP>1 the table is also cut as one sequence, before it is cut per document. We hand on the whole.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ...engine import layers
+from ...engine.gate import never_raises, should_fix, warn_left_alone
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
+from .._calls import Arguments, replacing_attribute
+from .._compiling import never_compiled
+from ._rotary import APPLY_ROPE, PARAMETERS, without_fusion
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+
+    from megatron.core.models.gpt import GPTModel
+
+ID = "mrope-packed"
+UNFUSED_STARTS_OVER = Releases(fixed_in="0.15")
+STARTS_OVER = (
+    "With mRoPE, every document of a packed row would get the positions of the row's first tokens. "
+    "The fix gives each token its own position."
+)
+CUT_TWICE = (
+    "At CP>1, mRoPE's table for a packed row would be cut for CP twice. The fix leaves the cut to "
+    "attention, which makes it per document."
+)
+OTHER_CODE = (
+    "mRoPE's table for a packed row is cut for CP as one sequence, and other code has replaced "
+    "Megatron's functions that read it. The fix leaves it so. Check the run against one at CP=1."
+)
+GPT_MODEL = "megatron.core.models.gpt.gpt_model:GPTModel"
+PREPROCESS = (
+    "input_ids",
+    "position_ids",
+    "decoder_input",
+    "inference_context",
+    "packed_seq_params",
+)
+
+
+def wrap_apply(original: Function) -> Function:
+    def apply_rotary_pos_emb(*args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(PARAMETERS, args, kwargs)
+        if not (_would_start_over(arguments) and should_fix(ID, STARTS_OVER)):
+            return original(*args, **kwargs)
+        t, cp_group = arguments.get("t"), _get_cp_group(arguments)
+        if cp_group.size() > 1:
+            rows = _list_own_rows(arguments.get("cu_seqlens"), len(t), cp_group)
+            arguments["freqs"] = arguments.get("freqs")[rows]
+            arguments["config"] = without_fusion(arguments.get("config"))
+        # With one row of the table for each token, the pack is like any sequence.
+        arguments["t"], arguments["cu_seqlens"] = t.unsqueeze(1), None
+        return arguments.pass_to(original).squeeze(1)
+
+    return apply_rotary_pos_emb
+
+
+@never_raises(ID)
+def _would_start_over(arguments: Arguments) -> bool:
+    config, cu_seqlens = arguments.get("config"), arguments.get("cu_seqlens")
+    if getattr(config, "mrope_section", None) is None or cu_seqlens is None:
+        return False
+    if len(cu_seqlens) <= 2 or not (config.apply_rope_fusion or _unfused_starts_over()):
+        return False
+    tokens = len(arguments.get("t")) * _get_cp_group(arguments).size()
+    return bool(arguments.get("freqs").shape[:2] == (tokens, 1))
+
+
+@never_compiled
+def _unfused_starts_over() -> bool:
+    return UNFUSED_STARTS_OVER.include_installed("megatron-core")
+
+
+def _get_cp_group(arguments: Arguments) -> ProcessGroup:
+    from megatron.core import parallel_state
+
+    group: ProcessGroup = arguments.get("cp_group") or parallel_state.get_context_parallel_group()
+    return group
+
+
+def _list_own_rows(cu_seqlens: Tensor, tokens: int, cp_group: ProcessGroup) -> Tensor:
+    """Of each document's 2 * CP chunks, rank r has the r-th from the start and from the end."""
+    import torch
+
+    cp_size, cp_rank = cp_group.size(), cp_group.rank()
+    starts = cu_seqlens.long() // cp_size  # among this rank's tokens
+    token = torch.arange(tokens, device=cu_seqlens.device)
+    document = torch.searchsorted(starts[1:-1].contiguous(), token, right=True)
+    chunk_length = (starts.diff()[document] // 2).clamp(min=1)
+    within = token - starts[document]
+    chunk = torch.where(within < chunk_length, cp_rank, 2 * cp_size - 1 - cp_rank)
+    return starts[document] * cp_size + chunk * chunk_length + within % chunk_length
+
+
+def wrap_preprocess(original: Function) -> Function:
+    def _preprocess(self: GPTModel, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        if getattr(self, "position_embedding_type", None) != "mrope":
+            return result
+        arguments = Arguments(PREPROCESS, args, kwargs)
+        if not _is_cut_as_one_sequence(self, arguments, result):
+            return result
+        if _is_read_by_other_code():
+            warn_left_alone(ID, OTHER_CODE)
+        elif should_fix(ID, CUT_TWICE):
+            with replacing_attribute(self.rotary_pos_emb, "cp_group", None):
+                whole = self.rotary_pos_emb(arguments.get("position_ids"), self.mrope_section)
+            decoder_input, _, *others = result
+            return (decoder_input, whole, *others)
+        return result
+
+    return _preprocess
+
+
+@never_raises(ID)
+def _is_cut_as_one_sequence(model: GPTModel, arguments: Arguments, result: tuple[Any, ...]) -> bool:
+    _, table, *_ = result
+    packing = arguments.get("packed_seq_params")
+    if table is None or packing is None or packing.qkv_format != "thd":
+        return False
+    return bool(len(table) < arguments.get("position_ids").size(-1))
+
+
+@never_compiled
+def _is_read_by_other_code() -> bool:
+    from megatron.core.models.common.embeddings import rope_utils
+    from megatron.core.transformer import attention
+
+    readers = attention.apply_rotary_pos_emb, rope_utils._apply_rotary_pos_emb_thd
+    return any(layers.is_changed_by_others(function) for function in readers)
+
+
+FIX = Fix(
+    id=ID,
+    damage=Damage.WRONG_GRADIENTS,
+    symptom="With mRoPE, the documents of a packed row get other tokens' positions",
+    example="At CP=2, a row packs two documents of four tokens, with the positions 0 to 7. The "
+    "first rank's tokens get 0, 7, 0, 7. They should get 0, 3, 4, 7.",
+    checkpoints=TRAINED_WITH_THE_BUG,
+    affected={"megatron-core": Releases("0.12", fixed_in="0.21")},
+    requires="position_embedding_type == 'mrope'",
+    triggers=[
+        When(releases=UNFUSED_STARTS_OVER, only_if="the trainer packs sequences"),
+        When("apply_rope_fusion", only_if="the trainer packs sequences"),
+        When("context_parallel_size > 1", only_if="the trainer packs sequences"),
+    ],
+    check_finds=("gradient",),
+    targets=[
+        Target(wrap_apply, APPLY_ROPE),
+        Target(
+            wrap_preprocess,
+            f"{GPT_MODEL}._preprocess(self, input_ids, position_ids)",
+            optional=True,
+        ),
+    ],
+    report="https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/1776",
+    limit="A model class that builds mRoPE's table itself has to leave it uncut at CP>1.",
+    every_rank=False,
+)
