@@ -1,6 +1,6 @@
-"""A microbatch, a CP rank or an MTP head without one valid token makes every gradient NaN.
+"""A microbatch, a CP rank or an MTP head without one valid token makes gradients NaN.
 
-Its loss, 0, is divided by its count of tokens, also 0. We hand Megatron a count above 0 instead.
+A loss, 0, is divided by its count of tokens, also 0. We hand Megatron a count above 0 instead.
 That happens on the device, without a sync, and the backward pass still runs.
 """
 
@@ -9,13 +9,17 @@ from __future__ import annotations
 from typing import Any
 
 from ...engine.gate import never_raises, should_fix_uncounted
-from ...fix import Damage, Fix, Function, Releases, Target, When
+from ...fix import Damage, Fix, Function, NotNeeded, Releases, Target, When
+from .._calls import Arguments
 from .._step import LossOutput, Step
 from .._step_wrapper import STEP_TARGET
 from .._upstream import MEGATRON_LM, MTP
 
 ID = "empty-microbatch"
 MAIN_LOSS_DIVIDES_BY_ZERO = Releases(fixed_in="0.15")
+MTP_DIVIDES_BY_ZERO = Releases(fixed_in="0.17")
+ROUTER_DIVIDES_BY_ZERO = Releases("0.16", fixed_in="0.20")
+AUX_LOSS = "megatron.core.transformer.moe.moe_utils:switch_load_balancing_loss_func"
 # Safe to divide by, and too small to change the sum if a trainer adds up the ranks' counts.
 ALMOST_ZERO = 2.0**-60
 
@@ -50,6 +54,8 @@ def _divides_by_zero(step: Step, output: LossOutput) -> bool:
 
 def wrap_roll_tensor(original: Function) -> Function:
     """It returns the rolled loss mask and its sum, which MTP divides a masked loss by."""
+    if not MTP_DIVIDES_BY_ZERO.include_installed("megatron-core"):
+        raise NotNeeded("This release does not divide MTP's loss by zero.")
 
     def roll_tensor(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -68,6 +74,23 @@ def _has_count(result: object) -> bool:
     return isinstance(result, tuple) and len(result) == 2 and torch.is_tensor(result[1])
 
 
+def wrap_aux_loss(original: Function) -> Function:
+    if not ROUTER_DIVIDES_BY_ZERO.include_installed("megatron-core"):
+        raise NotNeeded("This release's router takes no padding mask.")
+
+    def switch_load_balancing_loss_func(*args: Any, **kwargs: Any) -> Any:
+        import torch
+
+        arguments = Arguments(("probs", "tokens_per_expert", "total_num_tokens"), args, kwargs)
+        count = arguments.get("total_num_tokens")
+        # The count is a tensor only if the router was given a padding mask.
+        if torch.is_tensor(count) and should_fix_uncounted(ID):
+            arguments["total_num_tokens"] = count + (count == 0)
+        return arguments.pass_to(original)
+
+    return switch_load_balancing_loss_func
+
+
 FIX = Fix(
     id=ID,
     damage=Damage.WRONG_GRADIENTS,
@@ -76,19 +99,29 @@ FIX = Fix(
     "is NaN. It should be 2.",
     checkpoints="Existing checkpoints still load. If the trainer does not skip steps with NaN "
     "gradients, those saved after such a step hold NaN weights.",
-    affected={"megatron-core": Releases("0.8", fixed_in="0.17")},
-    requires="not calculate_per_token_loss",
+    affected={"megatron-core": Releases("0.8", fixed_in="0.20")},
     triggers=[
         When(
+            "not calculate_per_token_loss",
             releases=MAIN_LOSS_DIVIDES_BY_ZERO,
             only_if="all tokens of a microbatch or of a CP rank are masked",
         ),
-        When("mtp_num_layers", only_if="all tokens of a microbatch or of a CP rank are masked"),
+        When(
+            "mtp_num_layers and not calculate_per_token_loss",
+            releases=MTP_DIVIDES_BY_ZERO,
+            only_if="all tokens of a microbatch or of a CP rank are masked",
+        ),
+        When(
+            "num_experts and moe_aux_loss_coeff",
+            releases=ROUTER_DIVIDES_BY_ZERO,
+            only_if="the router is given a padding mask that covers a whole microbatch",
+        ),
     ],
     check_finds=("not-finite",),
     targets=[
         STEP_TARGET,
         Target(wrap_roll_tensor, f"{MTP}:roll_tensor(tensor)", optional=True, innermost=True),
+        Target(wrap_aux_loss, f"{AUX_LOSS}(probs, tokens_per_expert)", optional=True),
     ],
     report=f"{MEGATRON_LM}/pull/3396",
     upstream_commit="d7500d4d2a816184ad554432a18cc3018f4b2a97",

@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 
@@ -6,8 +8,11 @@ from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.router import TopKRouter
 from tests.unit_tests.test_utilities import Utils
 
+vars(moe_utils).setdefault('te_general_gemm', None)  # Some releases need the name even without TE.
 FULL, EMPTY, FIRST_ONLY = [1, 1, 1, 1], [0, 0, 0, 0], [1, 0, 0, 0]
 
 
@@ -70,3 +75,26 @@ class TestEmptyMicrobatch:
         found = gradients([FIRST_ONLY], 0.5)
         torch.testing.assert_close(found, gradients([FIRST_ONLY], 0.0))
         assert found['output_layer.weight'].abs().sum() > 0
+
+    @pytest.mark.parametrize('per_token', [False, True])
+    @pytest.mark.parametrize('kind', ['aux_loss', 'global_aux_loss', 'seq_aux_loss'])
+    def test_a_router_that_sees_only_padding(self, kind, per_token):
+        if 'padding_mask' not in inspect.signature(TopKRouter.forward).parameters:
+            pytest.skip("this release's router takes no padding mask")
+        Utils.initialize_model_parallel(1, 1)
+        config = TransformerConfig(
+            num_layers=1,
+            hidden_size=8,
+            num_attention_heads=2,
+            num_moe_experts=4,
+            add_bias_linear=False,
+            moe_router_load_balancing_type=kind,
+            moe_aux_loss_coeff=1.0,
+            moe_z_loss_coeff=1.0,
+            calculate_per_token_loss=per_token,
+        )
+        router = TopKRouter(config, moe_utils.get_default_pg_collection()).cuda()
+        padding_mask = torch.ones(4, 2, dtype=torch.bool).cuda()
+        probs, _ = router(torch.randn(4, 2, 8).cuda(), padding_mask=padding_mask)
+        (0 * probs.sum()).backward()
+        assert torch.equal(router.weight.grad, torch.zeros_like(router.weight))
