@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from mcore_fixes import audit as judging
+from mcore_fixes import triggers
 from mcore_fixes.cli import main
 from mcore_fixes.engine import registry
 from mcore_fixes.recipe import settings
@@ -298,6 +299,6 @@ def test_table_for_the_installed_release(sandbox):
 
 @pytest.mark.parametrize("fix", registry.fixes().values(), ids=lambda fix: fix.id)
 def test_no_settings_rule_out_no_affected_release(fix):
-    versions = {judging.CORE: "0.16", judging.TE: None}
+    versions = {triggers.CORE: "0.16", triggers.TE: None}
     versions.update({project: releases.first for project, releases in fix.affected.items()})
     assert judging.judge(fix, {}, versions).verdict == "depends"
