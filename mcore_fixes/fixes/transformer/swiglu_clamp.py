@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from ...engine.gate import never_raises, should_fix, warn_left_alone
 from ...fix import Damage, Fix, Function, Releases, Target, When
-from .._calls import replacing_attribute
 from .._upstream import MEGATRON_LM
 
 if TYPE_CHECKING:
@@ -94,16 +93,16 @@ def wrap_overlapped(original: Function) -> Function:
         is_unclamped = _asks_for_a_clamp(self) and not self.config.bias_activation_fusion
         if not (is_unclamped and should_fix(ID, OVERLAPPED)):
             return original(self, *args, **kwargs)
-        linear_fc1, limit = self.linear_fc1, self.config.activation_func_clamp_value
+        limit = self.config.activation_func_clamp_value
 
-        def clamped_fc1(hidden_states: Tensor) -> tuple[Tensor, None]:
+        def clamp(layer: object, inputs: object, result: tuple[Tensor, Any]) -> tuple[Tensor, None]:
             import torch
 
-            output, bias = linear_fc1(hidden_states)
+            output, bias = result
             gate, linear = (output if bias is None else output + bias).chunk(2, dim=-1)
             return torch.cat([gate.clamp(max=limit), linear.clamp(-limit, limit)], dim=-1), None
 
-        with replacing_attribute(self, "linear_fc1", clamped_fc1):
+        with self.linear_fc1.register_forward_hook(clamp):
             return original(self, *args, **kwargs)
 
     return linear_fc1_forward_and_act
