@@ -36,10 +36,11 @@ def run() -> object:
     sizes = ["key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads"]
     config = _models.start(
         tp=2,
-        deterministic_mode=True,
         activation_func=torch.nn.functional.silu,
         **{f"linear_{size}": 2 for size in sizes},
     )
+    config.deterministic_mode = True
+    config.gdn_kernel_backend = "torch"
     layer = gdn.GatedDeltaNet(
         config,
         gdn.GatedDeltaNetSubmodules(out_norm=Norm),

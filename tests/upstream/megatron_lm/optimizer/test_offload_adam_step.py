@@ -77,6 +77,25 @@ def sharded(weights):
     }
 
 
+def count_as_fused_adam(optimizer, *unused):
+    for group in optimizer.param_groups:
+        group['step'] = group.get('step', 0) + 1
+
+
+def test_a_count_in_the_gpus_groups_advances_after_loading(folder):
+    weights, optimizer = build(1.0, 0.5)
+    train(weights, optimizer, [1])
+    saved = optimizer.state_dict()
+    for group in saved['optimizer']['param_groups']:
+        group['step'] = 100
+    optimizer.load_state_dict(saved)
+    on_gpu = optimizer.optimizer.gpu_optimizer
+    if isinstance(on_gpu, torch.optim.AdamW):  # without Transformer Engine and apex
+        on_gpu.register_step_pre_hook(count_as_fused_adam)
+    train(weights, optimizer, [1, 1])
+    assert int(on_gpu.param_groups[0]['step']) == 102
+
+
 @pytest.mark.skipif(not HAVE_TE, reason='needs Transformer Engine')
 @pytest.mark.parametrize('fraction', [0.5, 1.0])
 def test_the_counts_go_on_after_loading(fraction, folder):

@@ -46,12 +46,12 @@ class TestGdnNormGradient:
             tensor_model_parallel_size=tp,
             sequence_parallel=sp,
             activation_func=F.silu,
-            deterministic_mode=True,
             linear_num_key_heads=HEADS,
             linear_num_value_heads=HEADS,
             linear_key_head_dim=WIDTH,
             linear_value_head_dim=WIDTH,
         )
+        vars(config).update(deterministic_mode=True, gdn_kernel_backend='torch')
         layer = gated_delta_net.GatedDeltaNet(
             config,
             gated_delta_net.GatedDeltaNetSubmodules(out_norm=Norm),
