@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import multiprocessing
 import tempfile
 import time
@@ -12,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.distributed.checkpoint import filesystem as torch_writer
 
 from megatron.core import dist_checkpointing
 
@@ -31,6 +33,12 @@ async_utils, writer = importlib.import_module(ASYNC_UTILS), importlib.import_mod
 if not hasattr(async_utils, "PersistentAsyncCaller"):
     raise Absent("This release has no persistent worker.")
 importlib.import_module(f"{STRATEGIES}.state_dict_saver")
+if "serialization_format" not in inspect.getsource(writer) and hasattr(
+    torch_writer, "SerializationFormat"
+):  # a later torch than this release knows
+    writer._write_item = partial(
+        writer._write_item, serialization_format=torch_writer.SerializationFormat.TORCH_SAVE
+    )
 
 
 def _write_once_there_is(signal: Path, write: Function, *args: Any, **kwargs: Any) -> None:

@@ -7,7 +7,12 @@ from unittest import mock
 import torch
 
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer, optimizer_config
+from megatron.core.optimizer import (
+    OptimizerConfig,
+    distrib_optimizer,
+    get_megatron_optimizer,
+    optimizer_config,
+)
 from megatron.core.transformer import TransformerConfig
 
 from .. import Absent
@@ -19,6 +24,8 @@ if not hasattr(OptimizerConfig, "optimizer_cpu_offload"):
 
 def build(config: TransformerConfig, is_precision_aware: bool, fraction: float = 1) -> Trainable:
     """Both weights start at 5. `fraction` of them are stepped on the host."""
+    # No weight here is in fp8, and without Transformer Engine 0.12 raises in this function.
+    distrib_optimizer.quantize_param_shard = lambda *unused: None
     weights = torch.nn.ParameterList(torch.full((1, 2), 5.0) for _ in range(2)).bfloat16().cuda()
     ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=True)
     # Megatron asks for the version of Transformer Engine here, and raises if there is none.

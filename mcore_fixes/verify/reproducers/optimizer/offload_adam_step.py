@@ -36,6 +36,8 @@ def run() -> object:
         group["step"] = 100
     optimizer.load_state_dict(loaded)
 
+    for state in optimizer.optimizer.state.values():
+        state["step"] = state["step"].clone()  # one shared count is resume-adam-step's bug
     [on_host], on_gpu = optimizer.optimizer.cpu_optimizers, optimizer.optimizer.gpu_optimizer
     if type(on_gpu) is type(on_host):
         on_gpu.register_step_pre_hook(_count_as_fused_adam)

@@ -18,7 +18,10 @@ def run() -> object:
 
 
 def _fine_tune(config: TransformerConfig) -> object:
-    weights, optimizer = _offloaded.build(config, is_precision_aware=False)
+    try:
+        weights, optimizer = _offloaded.build(config, is_precision_aware=False)
+    except AssertionError:  # with which later releases insist on it
+        weights, optimizer = _offloaded.build(config, is_precision_aware=True)
     weights[0].data.fill_(1)
     optimizer.reload_model_params()
     optimizer.step()

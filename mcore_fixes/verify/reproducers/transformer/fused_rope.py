@@ -6,6 +6,7 @@ import math
 
 from megatron.core.transformer import TransformerConfig
 
+from ....standins import te_rotary
 from .. import Absent, _models
 from .._common import on_device, plain
 
@@ -17,8 +18,13 @@ if not hasattr(TransformerConfig, "mrope_section"):  # which came in the same re
 
 
 def run() -> object:
+    from megatron.core.models.common.embeddings import rope_utils
     from megatron.core.transformer import attention
 
+    if rope_utils.fused_apply_rotary_pos_emb_thd is None:  # 0.12 looks for it in an older place
+        rope_utils.fused_apply_rotary_pos_emb_thd = lambda t, cu_seqlens, freqs: te_rotary.rotate(
+            t, freqs, cu_seqlens
+        )
     config = _models.start(rotary_interleaved=True)
     config.apply_rope_fusion = True
     rotated = attention.apply_rotary_pos_emb(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.checkpoint import filesystem
 
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.strategies import async_utils, filesystem_async
@@ -20,6 +21,12 @@ def folder(monkeypatch):
     Utils.initialize_model_parallel(1, 1)
     shared = [tempfile.mkdtemp() if Utils.rank == 0 else None]
     torch.distributed.broadcast_object_list(shared)
+    if 'serialization_format' not in inspect.getsource(filesystem_async) and hasattr(
+        filesystem, 'SerializationFormat'
+    ):
+        as_before = filesystem.SerializationFormat.TORCH_SAVE  # for a later torch than it knows
+        write_item = partial(filesystem_async._write_item, serialization_format=as_before)
+        monkeypatch.setattr(filesystem_async, '_write_item', write_item)
     forking = multiprocessing.get_context('fork')
     with forking.Manager() as manager:
         monkeypatch.setattr(filesystem_async, '_results_queue', manager.Queue())

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from megatron.core import parallel_state
+from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.transformer import TransformerConfig, attention
 from tests.unit_tests.test_utilities import Utils
 
@@ -29,6 +30,9 @@ class TestFusedRope:
     @pytest.mark.parametrize('is_packed, cp', [(True, 1), (False, 1), (True, 2)])
     def test_it_is_a_scaled_rotation(self, is_packed, cp, interleaved, mscale):
         pytest.importorskip('transformer_engine')
+        needs_the_kernel = mscale == 1.0 and not (is_packed and interleaved)
+        if needs_the_kernel and rope_utils.fused_apply_rotary_pos_emb_thd is None:
+            pytest.skip('this release does not find the kernels of this Transformer Engine')
         Utils.initialize_model_parallel(1, 1, context_parallel_size=cp)
         config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1)
         vars(config).update(apply_rope_fusion=True, rotary_interleaved=interleaved)

@@ -31,7 +31,7 @@ def plain_scan(zxBCdt, conv_weight, conv_bias, dt_bias, A, D, headdim, seq_idx, 
 def mixer(monkeypatch):
     if not mamba_mixer.HAVE_MAMBA_SSM or not torch.cuda.is_available():
         monkeypatch.setattr(mamba_mixer, 'HAVE_MAMBA_SSM', True)
-        monkeypatch.setattr(mamba_mixer, 'mamba_split_conv1d_scan_combined', plain_scan)
+        monkeypatch.setattr(mamba_mixer, 'mamba_split_conv1d_scan_combined', plain_scan, False)
         monkeypatch.setattr(
             mamba_mixer, '_check_mamba_sequence_packing_support', lambda **unused: (True, None)
         )
@@ -83,11 +83,13 @@ def assert_as_one_by_one(mixer, packing, lengths):
     ],
 )
 def test_each_document_gives_what_it_gives_alone(mixer, real, padded, total_tokens, lengths):
+    if total_tokens and not hasattr(PackedSeqParams, 'total_tokens'):
+        pytest.skip('this release has no total_tokens')
     packing = PackedSeqParams(
         qkv_format='thd',
         cu_seqlens_q=boundaries(real),
         cu_seqlens_q_padded=padded and boundaries(padded),
-        total_tokens=total_tokens,
+        **({'total_tokens': total_tokens} if total_tokens else {}),
     )
     assert_as_one_by_one(mixer, packing, lengths)
 
