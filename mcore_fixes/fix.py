@@ -94,6 +94,13 @@ class Releases(NamedTuple):
     def start_after(self, version: str | None) -> bool:
         return version is not None and projects.minor(version) < projects.minor(self.first)
 
+    def may_be_fixed_in(self, version: str) -> bool:
+        """Whether it is a source build that has the number of a release that fixes the bug."""
+        parsed = projects.parse(version)
+        is_source_build = parsed.is_prerelease or parsed.local is not None
+        fixing = [projects.minor(each) for each in (self.fixed_in, *self.but) if each]
+        return is_source_build and parsed.micro == 0 and projects.minor(version) in fixing
+
     def include_installed(self, project: str) -> bool:
         """Whether the installed code may have the bug. An unknown version may."""
         folder = projects.folder(project)
@@ -165,6 +172,7 @@ class Fix:
     every_rank: bool = True  # whether a rank without the plugin spoils the other ranks' results
     opt_in: bool = False  # it only observes, unless the user enables it
     observable: bool = True  # False if only a collective or a device sync could detect the bug
+    needs_own_code: bool = False  # True if no trainer's recipe meets it, only other code
     shows_on_gloo: Releases | None = None  # if fewer releases show the bug there than on NCCL
     area: str = ""  # the folder that it was found in
 

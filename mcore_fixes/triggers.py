@@ -32,7 +32,7 @@ def meets_bug(fix: Fix, settings: Settings, versions: Versions) -> Value:
     parts = [_is_affected(fix, name, versions) for name in (CORE, TE) if name in fix.affected]
     if fix.requires:
         parts.append(_evaluate(fix.requires, settings))
-    parts.append(_any_of([_holds(trigger, settings, versions) for trigger in fix.triggers]))
+    parts.append(_any_of([holds(trigger, settings, versions) for trigger in fix.triggers]))
     return _all_of(parts)
 
 
@@ -40,7 +40,7 @@ def _is_affected(fix: Fix, project: str, versions: Versions) -> Value:
     version, affected = versions[project], fix.affected[project]
     is_too_old = project == CORE and version and projects.predates_measurements(CORE, version)
     if is_too_old and affected.start_after(version):
-        return _unknown(f"{project} {version}, which was not measured")
+        return _unknown(f"whether {project} {version} has the bug, which was not measured")
     found = _is_within(affected, project, versions)
     return found._replace(facts=()) if found.value else found  # which goes without saying
 
@@ -49,10 +49,12 @@ def _is_within(releases: Releases, project: str, versions: Versions) -> Value:
     version = versions[project]
     if version is None:
         return _unknown(f"the release of {project}")
+    if releases.may_be_fixed_in(version):
+        return _unknown(f"whether the build {project} {version} has upstream's fix")
     return Value(releases.include(version), (f"{project} {version}",))
 
 
-def _holds(trigger: When, settings: Settings, versions: Versions) -> Value:
+def holds(trigger: When, settings: Settings, versions: Versions) -> Value:
     parts = [_evaluate(trigger.settings, settings)] if trigger.settings else []
     if trigger.releases:
         parts.append(_is_within(trigger.releases, CORE, versions))
@@ -88,7 +90,7 @@ def _value_of(node: ast.expr, settings: Settings) -> Value:
 
 def _look_up(name: str, settings: Settings) -> Value:
     if name not in settings:
-        return _unknown(f"{name}, which the input does not give")
+        return _unknown(name)
     return Value(settings[name], (f"{name}={settings[name]}",))
 
 

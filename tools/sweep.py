@@ -22,6 +22,7 @@ from typing import Any, Callable, Iterator
 from mcore_fixes import audit, triggers
 from mcore_fixes.engine import registry
 from mcore_fixes.recipe import settings
+from mcore_fixes.recipe.derived import add_derived
 
 from . import environments
 from .oracle.drawing import draw
@@ -63,7 +64,7 @@ def oracle(
 def audit_case(name: str, version: str, te: str | None) -> dict[str, set[str]]:
     """By fix, what `audit` says of the case's layouts."""
     layouts = case_of(name), case_of(name).after_resuming()
-    runs = [settings.add_derived({**settings.DEFAULTS, **each.as_arguments()}) for each in layouts]
+    runs = [add_derived({**settings.DEFAULTS, **each.as_arguments()}) for each in layouts]
     versions: triggers.Versions = {triggers.CORE: version, triggers.TE: te or "0"}
     fixes = registry.fixes().values()
     return {fix.id: {audit.judge(fix, run, versions).verdict for run in runs} for fix in fixes}

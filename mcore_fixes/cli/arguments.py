@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Sequence
 
 from .. import projects
+from ..audit import DEPENDS, EXPOSED
 from ..engine import registry, settings
 from ..fix import Fix
+from ..recipe.trainers import TRAINERS
 from ..version import __version__
 from . import audit, check, patch, report, require, status, verify
 
@@ -42,24 +44,35 @@ def _build_parser() -> ArgumentParser:
 
 def _set_up_audit(command: ArgumentParser) -> None:
     command.usage = (
-        "%(prog)s [--release X.Y] [--transformer-engine X.Y] [--json] "
-        "(FILE_OR_FOLDER | -- FLAG ...)"
+        "%(prog)s [--release X.Y] [--transformer-engine X.Y] [--trainer NAME] "
+        "[--fail-on VERDICT] [--json] [FILE_OR_FOLDER] [-- FLAG ...]"
     )
     _add_json(command)
     command.add_argument(
-        "path", nargs="?", type=Path, metavar="FILE_OR_FOLDER", help="a log, YAML or a checkpoint"
+        "path",
+        nargs="?",
+        type=Path,
+        metavar="FILE_OR_FOLDER",
+        help="a log, a checkpoint, a config or a launch script",
     )
     command.add_argument(
         "--release",
         type=release,
         metavar="X.Y",
-        help="the run's megatron-core (default: installed)",
+        help="the run's megatron-core, unless its log names it (default: installed)",
     )
     command.add_argument(
         "--transformer-engine",
         type=release,
         metavar="X.Y",
         help="the run's Transformer Engine (default: installed)",
+    )
+    command.add_argument("--trainer", choices=TRAINERS, help="whose names and defaults apply")
+    command.add_argument(
+        "--fail-on",
+        choices=[EXPOSED, DEPENDS],
+        default=EXPOSED,
+        help="the mildest verdict that makes the exit status 1 (default: %(default)s)",
     )
     command.set_defaults(run=audit.run)
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Dict
 
 from . import yaml_files
-from .settings import FORMS, Settings, Unreadable, from_arguments
+from .candidates import UNKNOWN, Candidates, Form
+from .settings import FORMS, Unreadable
 
 ZIP = b"PK\3\4"
 LARGEST_PICKLE = 256 * 2**20
-YAML = ("run_config.yaml", "context/model.yaml", "model_config.yaml", "hparams.yaml")
+YAML = ("run_config.yaml", "context/model.yaml", "model_config.yaml", "hparams.yaml", "args.json")
 SAVED = ("common.pt", "mp_rank_00*/model_optim_rng.pt")
 
 
@@ -45,17 +46,21 @@ class Unpickler(pickle.Unpickler):
         """In place of a tensor's storage."""
 
 
-def read_folder(folder: Path) -> Settings:
+def read_folder(folder: Path) -> Candidates:
+    """The stored arguments say more than the YAML beside them, but not every trainer has them."""
+    problem = Unreadable(f"it holds none of {', '.join((*YAML, *SAVED))} and .metadata. {FORMS}")
     for place in (_latest(folder), folder):
+        stored = [file for name in (*SAVED, ".metadata") for file in sorted(place.glob(name))]
+        if stored:
+            try:
+                return read_file(stored[0])
+            except Unreadable as error:
+                problem = error
         for name in YAML:
             if (place / name).is_file():
                 with (place / name).open("rb") as stream:
-                    return yaml_files.read(stream.read(yaml_files.LARGEST + 1))
-        for pattern in (*SAVED, ".metadata"):
-            found = sorted(place.glob(pattern))
-            if found:
-                return read_file(found[0])
-    raise Unreadable(f"it holds none of {', '.join((*YAML, *SAVED))} and .metadata. {FORMS}")
+                    return yaml_files.read(stream.read(yaml_files.LARGEST + 1), place)
+    raise problem
 
 
 def _latest(folder: Path) -> Path:
@@ -65,7 +70,7 @@ def _latest(folder: Path) -> Path:
     return named if named.is_dir() else max(folder.glob("iter_*"), default=folder)
 
 
-def read_file(file: Path) -> Settings:
+def read_file(file: Path) -> Candidates:
     try:
         with zipfile.ZipFile(_common_state(file) if file.name == ".metadata" else file) as archive:
             [entry] = (each for each in archive.infolist() if each.filename.endswith("/data.pkl"))
@@ -79,9 +84,8 @@ def read_file(file: Path) -> Settings:
         raise Unreadable(f"{file.name} is damaged, or not a checkpoint ({why}). {FORMS}") from error
     if not isinstance(arguments, dict):
         raise Unreadable(f"{file.name} holds no arguments; try the job's log. {FORMS}")
-    return from_arguments(
-        {name: str(value) for name, value in arguments.items() if _is_plain(value)}
-    )
+    texts = {str(n): str(value) if _is_plain(value) else UNKNOWN for n, value in arguments.items()}
+    return Candidates(Form.ARGUMENTS, texts)
 
 
 def _common_state(metadata: Path) -> io.BytesIO:

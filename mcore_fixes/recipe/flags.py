@@ -1,111 +1,118 @@
-"""Megatron-LM's command line."""
+"""A command line: flags, Hydra's overrides, and the launcher's words before them."""
 
 from __future__ import annotations
 
-import argparse
-import math
 import re
 import shlex
-from typing import Any, NoReturn, Sequence
+from typing import Iterator, Sequence
 
-from .settings import (
-    DEFAULTS,
-    FORMS,
-    KNOWN,
-    Choices,
-    Settings,
-    Unreadable,
-    add_derived,
-    parse_bool,
-    parse_size,
-)
+from .aliases import NOT_UNDERSTOOD, name_of, translate
+from .candidates import MAYBE, MORE_FLAGS, UNKNOWN, Candidates, Form
+from .settings import DEFAULTS, FORMS, KNOWN, Choices, Unreadable, parse_bool
 
-VIRTUAL = "virtual_pipeline_model_parallel_size"
-LISTS = ("moe_aux_loss_coeff", "moe_router_load_balancing_type", "high_priority_stream_groups")
-SEVERAL_WORDS = re.compile(r"\s*--\S+\s")
+FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+OVERRIDE = re.compile(r"\+*([a-z_][\w.]*|NPROC_PER_NODE|NNODES)=(.*)", re.DOTALL)
+HOLDS_FLAGS = re.compile(r"(^|\s)(--[A-Za-z]|\+*[a-z_]+\.[\w.]+=)")
+COMMENT = re.compile(r"(^|\s)#.*")
 VARIABLE_OR_DASH = re.compile(r"\$[{\w]|[\u2010-\u2015]")  # a dash as word processors set it
+SHELL_SCRIPT = re.compile(r"\S+\.(sh|sbatch|slurm|sub|bash)\b")
+LISTS = ("moe_aux_loss_coeff", "moe_router_load_balancing_type", "recompute_modules", "spec")
+PATHS = ("load", "save", "nccl_communicator_config_path")
+# These take more settings from another file.
+ELSEWHERE = ("use_checkpoint_args", "yaml_cfg", "config", "config_name", "custom_config_path")
+STOCK_CONFIG = "ppo_megatron_trainer"  # verl's, whose values are its profile's defaults
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise Unreadable(f"{message}. Give the flags as the job got them.")
-
-
-def _parser() -> _Parser:
-    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for name, setting in KNOWN.items():
-        options: dict[str, Any] = {"nargs": "*"} if name in LISTS else {}
-        if setting.parse is parse_bool:  # some forks write --bf16 true
-            options = {"nargs": "?", "const": "true"}
-        parser.add_argument("--" + name.replace("_", "-"), dest=name, **options)
-        if setting.negated_by:
-            parser.add_argument(setting.negated_by, dest=name, action="store_const", const="false")
-    parser.add_argument(
-        "--recompute-activations",
-        dest="recompute_granularity",
-        action="store_const",
-        const="selective",
-    )
-    parser.add_argument("--num-virtual-stages-per-pipeline-rank", dest=VIRTUAL)
-    parser.add_argument(
-        "--num-layers-per-virtual-pipeline-stage", dest="layers_per_chunk", type=parse_size
-    )
-    parser.add_argument("--num-layers", type=parse_size)
-    parser.add_argument("--pipeline-model-parallel-layout", "--hybrid-layer-pattern", dest="layout")
-    parser.add_argument("--use-checkpoint-args", dest="elsewhere", action="store_true")
-    parser.add_argument("--yaml-cfg", dest="elsewhere")
-    return parser
-
-
-def read(typed: Sequence[str]) -> Settings:
-    words = _split(typed)
-    flags, _ = _parser().parse_known_args([_spell_with_hyphens(word) for word in words])
-    given = vars(flags)
-    if not given:
-        raise Unreadable(f"none of these flags is one of Megatron-LM's that matter here. {FORMS}")
-
-    has_usual_defaults = not given.get("elsewhere") and not any(map(_has_underscores, words))
-    found = dict(DEFAULTS) if has_usual_defaults else {}
-    for name in sorted(given.keys() & KNOWN.keys()):
-        text = " ".join(given[name]) if name in LISTS else given[name]
-        try:
-            found[name] = KNOWN[name].parse(text)
-        except ValueError as error:
-            if not isinstance(KNOWN[name].parse, Choices):
-                raise Unreadable(f"--{name.replace('_', '-')} cannot be {text!r}") from error
-            found.pop(name, None)  # a fork's own choice
-    if "layers_per_chunk" in given:
-        layers = given["layers_per_chunk"] * found.get("pipeline_model_parallel_size", 1)
-        found[VIRTUAL] = math.ceil(given["num_layers"] / layers) if "num_layers" in given else 2
-    elif "layout" in given:
-        found.pop(VIRTUAL, None)
-    return add_derived(found)
-
-
-def _split(typed: Sequence[str]) -> list[str]:
-    """A shell may have passed several flags as one word."""
+def read_typed(typed: Sequence[str]) -> Candidates:
+    """Flags that a person gave, in which a mistake is an error."""
     words = []
     for each in typed:
-        try:
-            words += shlex.split(each) if SEVERAL_WORDS.match(each) else [each]
-        except ValueError as error:
-            raise Unreadable(f"the flags cannot be split: {error}") from error
+        if each.startswith("#") and not re.search(r"\s", each):
+            raise Unreadable(
+                "the end of a comment is lost among separate words. Remove the comments, or pass "
+                "the flags as a file."
+            )
+        words += _split(each) if re.search(r"\s", each) and HOLDS_FLAGS.search(each) else [each]
     for word in words:
         if VARIABLE_OR_DASH.match(word):
             raise Unreadable(
                 f"{word} is no flag or value. Expand variables, and type `--` plainly."
             )
-    return words
+    for key, values in _group(words):
+        _check_value(key, values)
+    found = read(words)
+    if not has_settings(found):
+        raise Unreadable(f"none of these flags is one of Megatron-LM's that matter here. {FORMS}")
+    return found
 
 
-def _spell_with_hyphens(word: str) -> str:
-    if not word.startswith("--"):
-        return word
-    flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(COMMENT.sub("", text).replace("\\\n", " "))
+    except ValueError as error:
+        raise Unreadable(f"the flags cannot be split: {error}") from error
 
 
-def _has_underscores(word: str) -> bool:
-    """Trainers that spell the flags so, such as ms-swift, have other defaults."""
-    flag, _, _ = word.partition("=")
-    return "_" in flag and flag[len("--") :] in KNOWN
+def _check_value(key: str, values: list[str]) -> None:
+    if key not in (*DEFAULTS, "micro_batch_size") or isinstance(KNOWN[key].parse, Choices):
+        return  # a fork may have choices of its own
+    flag = f"--{key.replace('_', '-')}"
+    if not values and KNOWN[key].parse is not parse_bool and key not in LISTS:
+        raise Unreadable(f"{flag}: expected one argument. Give the flags as the job got them.")
+    if values and NOT_UNDERSTOOD in translate(key, values[0]).values():
+        raise Unreadable(f"{flag} cannot be {values[0]!r}")
+
+
+def has_settings(candidates: Candidates) -> bool:
+    """Whether it is a trainer's command, and not that of a launcher or some other program."""
+    names = {name_of(key) for key in candidates.texts} & DEFAULTS.keys()
+    return bool(names - {"load", "save", "spec"})
+
+
+def _group(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each flag or override with the words after it. The command comes first, with no key."""
+    key, values = "", []
+    for word in words:
+        if match := FLAG.fullmatch(word) or OVERRIDE.fullmatch(word):
+            yield key, values
+            key = match[1].replace("-", "_").lower()
+            values = [] if match[2] is None else [match[2]]
+        else:
+            values.append(word)
+    yield key, values
+
+
+def read(words: Sequence[str]) -> Candidates:
+    texts: dict[str, str] = {}
+    is_partial = any(MORE_FLAGS in word for word in words)
+    for key, values in _group(words):
+        name = name_of(key)
+        is_switch = name is not None and KNOWN[name].parse is parse_bool
+        # A variable may hold flags, unless it stands where the flag before it needs a value.
+        is_partial |= bool(key) and UNKNOWN in (values if is_switch else values[1:])
+        if key:
+            texts.pop(key, None)  # the last one wins, also over its aliases
+            texts[key] = _join_values(name, values)
+    text = " ".join(words)
+    is_partial |= any(STOCK_CONFIG not in texts[key] for key in ELSEWHERE if key in texts)
+    is_partial |= bool(re.search(r"\bmegatron \w+ \S+\.(ya?ml|json)\b", text))
+    if "nproc_per_node" in texts and re.search(r"torchrun|torch\.distributed\.", text):
+        texts.setdefault("nnodes", UNKNOWN if is_partial else "1")
+
+    # A wrapper script adds flags of its own, and trainers that spell ours otherwise are others.
+    is_for_a_wrapper = SHELL_SCRIPT.search(text) and not re.search(r"\.py\b|\bmegatron ", text)
+    flags = [match[1] for match in map(FLAG.fullmatch, words) if match]
+    has_underscores = any("_" in flag and flag in DEFAULTS for flag in flags)
+    is_whole_list = FLAG.fullmatch(words[0]) or "num_layers" in texts
+    is_megatrons = is_whole_list and not has_underscores and not is_for_a_wrapper
+    form = Form.FLAGS if is_megatrons else Form.COMMAND
+    return Candidates(form, texts, clues=text, is_partial=is_partial or bool(is_for_a_wrapper))
+
+
+def _join_values(name: str | None, values: list[str]) -> str:
+    values = [value for value in values if value != MORE_FLAGS]
+    if not values:
+        return "true" if name is None or KNOWN[name].parse is parse_bool else UNKNOWN
+    if name in PATHS and values[0] != MAYBE:
+        return values[0].replace(UNKNOWN, "...")  # whatever it is, it is given
+    return " ".join(values) if name in LISTS else values[0]

@@ -9,8 +9,8 @@ from typing import Callable, NamedTuple
 from ..triggers import Settings as Settings
 
 FORMS = (
-    "audit reads a log with Megatron-LM's block of arguments, YAML from Megatron-Bridge or NeMo, "
-    "a checkpoint folder, or Megatron-LM's flags after `--`."
+    "audit reads a job's log, a checkpoint folder, a trainer's YAML or JSON, a launch script, or "
+    "a command's flags after `--`."
 )
 NOTHING = ("none", "null", "~", "", "[]")
 TRUE = ("true", "yes", "on", "1")
@@ -45,9 +45,15 @@ def parse_coefficient(text: str) -> float | None:
 
 
 def parse_text(text: str) -> str | None:
-    if "${" in text or text == "???":  # left for OmegaConf to fill in
-        raise ValueError(text)
     return None if text.lower() in NOTHING else text
+
+
+def parse_precision(text: str) -> str:
+    """Of words such as `bf16-mixed`, `torch.float16` and `32`."""
+    for precision, pattern in [("bf16", "bf16|bfloat16"), ("fp16", "16"), ("fp32", "32")]:
+        if re.search(pattern, text):
+            return precision
+    raise ValueError(text)
 
 
 @dataclass(frozen=True)
@@ -81,12 +87,13 @@ defer_embedding_wgrad_compute dist_ckpt_optim_fully_reshardable eod_mask_loss fa
 finetune fp16 moe_grouped_gemm moe_router_enable_expert_bias multi_latent_attention no_load_optim
 overlap_grad_reduce override_opt_param_scheduler reset_attention_mask
 reset_position_ids sequence_parallel use_checkpoint_opt_param_scheduler use_distributed_optimizer
-use_cpu_initialization use_megatron_fsdp variable_seq_lengths
-async_save gated_delta_net mamba optimizer_cpu_offload rotary_interleaved swiglu
-use_persistent_ckpt_worker use_precision_aware_optimizer
+use_cpu_initialization use_megatron_fsdp variable_seq_lengths async_save optimizer_cpu_offload
+rotary_interleaved swiglu use_persistent_ckpt_worker use_precision_aware_optimizer
+moe_shared_expert_overlap moe_layer_recompute recompute_activations is_hybrid_model
+use_rotary_position_embeddings
 """
 _BALANCING = "aux_loss seq_aux_loss global_aux_loss sinkhorn quantile_balancing none"
-KNOWN = {
+_WITH_DEFAULT = {
     **dict.fromkeys(_OFF.split(), Setting(parse_bool, False)),
     "add_bias_linear": Setting(parse_bool, True, "--disable-bias-linear"),
     "bias_dropout_fusion": Setting(parse_bool, True, "--no-bias-dropout-fusion"),
@@ -94,18 +101,24 @@ KNOWN = {
     "perform_initialization": Setting(parse_bool, True, "--no-initialization"),
     "apply_rope_fusion": Setting(parse_bool, True, "--no-rope-fusion"),
     "bias_swiglu_fusion": Setting(parse_bool, True, "--no-bias-swiglu-fusion"),
-    "moe_shared_expert_overlap": Setting(parse_bool, False),
+    "masked_softmax_fusion": Setting(parse_bool, True, "--no-masked-softmax-fusion"),
+    "moe_router_bias_update_rate": Setting(parse_coefficient, 1e-3),
+    "recompute_modules": Setting(parse_text),
+    "experimental_attention_variant": Setting(parse_text),
+    "hybrid_layer_pattern": Setting(parse_text),
+    "hybrid_override_pattern": Setting(parse_text),
+    "pipeline_model_parallel_layout": Setting(parse_text),
+    "spec": Setting(parse_text),
+    "num_layers": Setting(parse_count),
+    "num_layers_per_virtual_pipeline_stage": Setting(parse_count),
     "activation_func_clamp_value": Setting(parse_coefficient),
     "optimizer_offload_fraction": Setting(parse_coefficient, 1.0),
     "position_embedding_type": Setting(parse_text, "learned_absolute"),
     "window_size": Setting(parse_text),
-    "batch_p2p_comm": Setting(parse_bool),
     "tensor_model_parallel_size": Setting(parse_size, 1),
     "pipeline_model_parallel_size": Setting(parse_size, 1),
     "context_parallel_size": Setting(parse_size, 1),
     "expert_model_parallel_size": Setting(parse_size, 1),
-    "data_parallel_size": Setting(parse_size),
-    "micro_batch_size": Setting(parse_size),
     "expert_tensor_parallel_size": Setting(parse_count),
     "virtual_pipeline_model_parallel_size": Setting(parse_count),
     "moe_latent_size": Setting(parse_count),
@@ -120,9 +133,6 @@ KNOWN = {
     "nccl_communicator_config_path": Setting(parse_text),
     "ckpt_format": Setting(Choices("torch torch_dist zarr torch_dcp fsdp_dtensor"), "torch_dist"),
     "cross_entropy_fusion_impl": Setting(Choices("native te liger linear"), "native"),
-    "data_parallel_sharding_strategy": Setting(
-        Choices("no_shard optim optim_grads optim_grads_params")
-    ),
     "moe_router_load_balancing_type": Setting(Choices(_BALANCING), "aux_loss"),
     "recompute_granularity": Setting(Choices("full selective")),
     "softmax_type": Setting(Choices("vanilla off-by-one learnable"), "vanilla"),
@@ -130,47 +140,26 @@ KNOWN = {
         Choices("local transformer_engine inference_optimized"), "transformer_engine"
     ),
 }
-# No flag gives these, or it has no default that all releases share.
-WITHOUT_DEFAULT = (
-    "batch_p2p_comm",
-    "data_parallel_size",
-    "micro_batch_size",
-    "data_parallel_sharding_strategy",
-)
-DEFAULTS = {name: each.default for name, each in KNOWN.items() if name not in WITHOUT_DEFAULT}
-
-
-def parse_known(texts: dict[str, str]) -> Settings:
-    """Leaves out the settings that no trigger asks about, and values that do not parse."""
-    found = {}
-    for name in sorted(texts.keys() & KNOWN.keys()):
-        try:
-            found[name] = KNOWN[name].parse(texts[name].strip())
-        except ValueError:
-            continue  # so that the verdict depends on it
-    return found
-
-
-def add_derived(given: Settings) -> Settings:
-    """Add the settings that Megatron works out from the others."""
-    found = dict(given)
-    tp = found.get("tensor_model_parallel_size")
-    if "expert_tensor_parallel_size" in found and not found["expert_tensor_parallel_size"]:
-        del found["expert_tensor_parallel_size"]
-        if tp:
-            found["expert_tensor_parallel_size"] = tp
-    if tp == 1:
-        found["sequence_parallel"] = False
-    if found.get("virtual_pipeline_model_parallel_size") == 1:
-        found["virtual_pipeline_model_parallel_size"] = None
-    if "overlap_p2p_comm" in found:
-        found.setdefault("batch_p2p_comm", not found["overlap_p2p_comm"])
-    return found
-
-
-def from_arguments(texts: dict[str, str]) -> Settings:
-    """The settings among Megatron-LM's own arguments, as a log or a checkpoint has them."""
-    found = parse_known(texts)
-    if not found:
-        raise Unreadable(f"its arguments hold none of Megatron-LM's settings. {FORMS}")
-    return add_derived(found)
+DEFAULTS = {name: each.default for name, each in _WITH_DEFAULT.items()}
+KNOWN = {
+    **_WITH_DEFAULT,
+    # These have no default that all releases share.
+    "micro_batch_size": Setting(parse_size),
+    "data_parallel_sharding_strategy": Setting(
+        Choices("no_shard optim optim_grads optim_grads_params")
+    ),
+    # No flag of Megatron-LM's gives these.
+    "batch_p2p_comm": Setting(parse_bool),
+    "data_parallel_size": Setting(parse_size),
+    "gated_delta_net": Setting(parse_bool),
+    "mamba": Setting(parse_bool),
+    "nemo_1": Setting(parse_bool),
+    # Others are derived from these.
+    "activation_func": Setting(parse_text),
+    "colocated": Setting(parse_bool),
+    "gated_linear_unit": Setting(parse_bool),
+    "nnodes": Setting(parse_size),
+    "nproc_per_node": Setting(parse_size),
+    "precision": Setting(parse_precision),
+    "world_size": Setting(parse_size),
+}

@@ -173,6 +173,7 @@ class Case:
             "num_experts": self.config.get("num_moe_experts"),
             "dist_ckpt_optim_fully_reshardable": self.resume_in_another_layout,
             "gated_delta_net": "experimental_attention_variant" in self.config,
+            "nemo_1": False,
             "save": self.resumes,
             "load": self.resumes,
         }

@@ -10,13 +10,14 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ...engine.log import warn_once
-from ...fix import Function, NotNeeded, Releases, Target
+from ...fix import Function, NotNeeded, Releases, Target, When
 from .._upstream import DISTRIBUTED_OPTIMIZER
 
 if TYPE_CHECKING:
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 AFFECTED = Releases("0.14", fixed_in="0.20")
+TRIGGER = When("use_distributed_optimizer and (bf16 or fp16) and (save or load)", AFFECTED)
 MESSAGE = (
     "This distributed optimizer holds fp32 and 16-bit parameters in one group. On this release its "
     "checkpoints then file optimizer state under the wrong parameters, and can load it swapped. "

@@ -69,4 +69,5 @@ FIX = Fix(
     ],
     report=f"{MEGATRON_LM}/issues/1672",
     every_rank=False,
+    needs_own_code=True,
 )

@@ -39,4 +39,5 @@ FIX = Fix(
     report="https://github.com/pytorch/pytorch/pull/159549",
     upstream_note="gloo is fixed; on NCCL, torch 2.9 raises for the input and 2.16 for gather_list",
     shows_on_gloo=WRONG_ON_GLOO,
+    needs_own_code=True,
 )

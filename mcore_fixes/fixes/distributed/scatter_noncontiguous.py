@@ -52,4 +52,5 @@ FIX = Fix(
     ],
     report="https://github.com/pytorch/pytorch/issues/24836",
     upstream_note="pending; on NCCL, torch 2.16 raises",
+    needs_own_code=True,
 )

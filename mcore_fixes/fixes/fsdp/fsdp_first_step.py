@@ -108,4 +108,5 @@ FIX = Fix(
     ],
     report=f"{MEGATRON_LM}/pull/5976",
     upstream_commit="ce8a8a736ffae0a0d254d03042eec57cd1b4fc3c",
+    needs_own_code=True,
 )

@@ -103,4 +103,5 @@ FIX = Fix(
         )
     ],
     report=f"{MEGATRON_LM}/issues/737",
+    needs_own_code=True,
 )

@@ -117,6 +117,8 @@ def _masks_the_tokens(apply_expert_bias: Function) -> bool:
     return counts.tolist() == [1, 1]
 
 
+BIAS_MOVES = "moe_router_enable_expert_bias and moe_router_bias_update_rate"
+
 FIX = Fix(
     id=ID,
     damage=Damage.WRONG_GRADIENTS,
@@ -128,9 +130,9 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.11")},
     requires="num_experts",
     triggers=[
-        When("moe_router_enable_expert_bias and (bf16 or fp16)", releases=BIAS_COUNTED_IN_16_BITS),
+        When(f"{BIAS_MOVES} and (bf16 or fp16)", releases=BIAS_COUNTED_IN_16_BITS),
         When(
-            "moe_router_enable_expert_bias",
+            BIAS_MOVES,
             releases=MASKS_THE_EXPERTS,
             only_if="the router is given a padding mask",
         ),

@@ -68,8 +68,8 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.11")},
     triggers=[
         When(
-            "num_experts and moe_router_enable_expert_bias",
-            only_if="the router's weight is frozen, as under LoRA, and the update rate is not 0",
+            "num_experts and moe_router_enable_expert_bias and moe_router_bias_update_rate",
+            only_if="the router's weight is frozen, as under LoRA",
         )
     ],
     targets=[Target(wrap, f"{FINALIZE}:_update_router_expert_bias(model, config)")],

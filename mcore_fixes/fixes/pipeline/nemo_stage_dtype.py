@@ -72,8 +72,9 @@ FIX = Fix(
     affected={"nemo-toolkit": Releases("1.15", fixed_in="1.21")},
     triggers=[
         When(
-            "pipeline_model_parallel_size > 1 and (bf16 or fp16) and not bias_dropout_fusion",
-            only_if="the model is the transformer of NeMo 1",
+            "nemo_1 and pipeline_model_parallel_size > 1 and (bf16 or fp16) and "
+            "not bias_dropout_fusion",
+            only_if="the model is NeMo's own transformer, not megatron-core's",
         )
     ],
     targets=[Target(wrap, f"{MODULE}:ParallelTransformer.forward(self)")],

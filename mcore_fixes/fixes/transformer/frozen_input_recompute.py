@@ -169,9 +169,9 @@ FIX = Fix(
             only_if="the embeddings are frozen under layers that train, as in LoRA",
         ),
         When(
-            "recompute_granularity == 'selective' and add_bias_linear",
+            "recompute_granularity == 'selective' and 'mlp' in recompute_modules and "
+            "add_bias_linear",
             releases=Releases("0.12"),
-            only_if="--recompute-modules names mlp",
         ),
     ],
     check_finds=("no-gradient", "gradient"),

@@ -92,7 +92,10 @@ FIX = Fix(
     requires="window_size and transformer_impl == 'local'",
     triggers=[
         When(only_if="the attention mask hides padding or other documents"),
-        When("bf16 or fp16", only_if="the fused softmax is on, with at most 4,096 tokens"),
+        When(
+            "masked_softmax_fusion and (bf16 or fp16)",
+            only_if="some rows have at most 4,096 tokens",
+        ),
     ],
     targets=[
         Target(wrap_plain, f"{SOFTMAX}.forward_torch_softmax(self, input, mask)"),

@@ -22,6 +22,8 @@ BALANCING_LOSSES = (
 )
 
 
+HAS_TP_OR_CP = "(tensor_model_parallel_size > 1 or context_parallel_size > 1)"
+
 FIX = Fix(
     id=ID,
     damage=Damage.WRONG_GRADIENTS,
@@ -37,7 +39,7 @@ FIX = Fix(
         When("context_parallel_size > 1 and not calculate_per_token_loss", releases=MISSES_CP),
         When("calculate_per_token_loss", releases=MISSES_TOKENS),
         When(
-            "calculate_per_token_loss and tensor_model_parallel_size * context_parallel_size > 1",
+            f"calculate_per_token_loss and {HAS_TP_OR_CP}",
             releases=MISSES_TP_CP,
         ),
         When(
@@ -46,7 +48,7 @@ FIX = Fix(
             releases=MISSES_BATCH,
         ),
         When(
-            "calculate_per_token_loss and tensor_model_parallel_size * context_parallel_size > 1",
+            f"calculate_per_token_loss and {HAS_TP_OR_CP}",
             releases=COUNTS_TP_CP_TWICE,
             only_if="the router is given a padding mask",
         ),

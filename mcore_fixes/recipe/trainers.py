@@ -1,0 +1,154 @@
+"""Each trainer's profile: how to recognise it, where it keeps its settings, and its defaults.
+
+Megatron-LM's defaults are tested against its argument parser. The others were read from the
+trainers' sources. A setting that comes from a Hugging Face config has no default here.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Callable
+
+from .aliases import NOT_UNDERSTOOD, VIRTUAL
+from .candidates import Candidates, Form
+from .settings import DEFAULTS, Settings
+
+# As Megatron-LM, Megatron-Bridge and NeMo nest their configs. The empty one is the top level.
+SECTIONS = """
+model model.transformer model.config config cfg model.data cfg.data data dataset train ddp
+trainer.strategy.ddp dist optimizer model.optim cfg.optim optim.config scheduler checkpoint
+language_model model_parallel
+"""
+# What these sections set, the trainer copies over the model's own.
+OVERRIDING = "comm_overlap mixed_precision trainer.strategy trainer.plugins trainer"
+
+
+@dataclass(frozen=True)
+class Trainer:
+    name: str
+    signs: str  # a pattern that finds it in a command or among the keys
+    sections: tuple[str, ...] = ("", *SECTIONS.split())  # where two disagree, nothing is known
+    overriding: tuple[str, ...] = tuple(OVERRIDING.split())
+    defaults: Settings = field(default_factory=dict)  # if the input is all that the trainer got
+    adjust: Callable[[Settings], None] | None = None  # sets what it sets whatever it is given
+    switch: str = ""  # a key that is false in a job without Megatron
+    remark: str = ""
+
+
+def _defaults_of(names: str) -> Settings:
+    """Those that a trainer shares with Megatron-LM."""
+    return {name: DEFAULTS[name] for name in names.split()}
+
+
+def _adjust_megatron_lm(settings: Settings) -> None:
+    kind = settings.get("position_embedding_type", NOT_UNDERSTOOD)
+    if kind not in ("rope", NOT_UNDERSTOOD) and not settings.get("use_rotary_position_embeddings"):
+        settings["apply_rope_fusion"] = False
+
+
+def _adjust_slime(settings: Settings) -> None:
+    _adjust_megatron_lm(settings)
+    fp16 = settings.get("fp16", False)
+    settings["bf16"] = fp16 if fp16 is NOT_UNDERSTOOD else not fp16
+    settings.update(
+        use_distributed_optimizer=True, use_persistent_ckpt_worker=True, variable_seq_lengths=True
+    )
+
+
+def _adjust_bridge(settings: Settings) -> None:
+    settings.setdefault("fake_process_group", False)
+
+
+def _adjust_nemo_rl(settings: Settings) -> None:
+    settings.update(calculate_per_token_loss=True, perform_initialization=True)
+    settings.setdefault("moe_router_bias_update_rate", NOT_UNDERSTOOD)  # 0 in most of its recipes
+
+
+_ONE_RANK = f"""
+tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size
+expert_model_parallel_size {VIRTUAL} optimizer_cpu_offload use_precision_aware_optimizer
+transformer_impl use_megatron_fsdp fake_process_group defer_embedding_wgrad_compute
+"""
+_ACTOR, _POLICY = "actor_rollout_ref.actor", "policy.megatron_cfg"
+
+SLIME = Trainer(
+    "slime",
+    r"\b(actor_num_nodes|hf_checkpoint|rollout_batch_size)\b",
+    defaults={**DEFAULTS, "micro_batch_size": 1},
+    adjust=_adjust_slime,
+)
+MS_SWIFT = Trainer(
+    "ms-swift",
+    r"\bmegatron (sft|pt|rlhf)\b|swift/cli/_megatron|\b(swift_version|tuner_type|train_type)\b",
+    defaults={
+        **_defaults_of(f"{_ONE_RANK} sequence_parallel overlap_grad_reduce async_save load"),
+        **_defaults_of("use_cpu_initialization dist_ckpt_optim_fully_reshardable no_load_optim"),
+        **_defaults_of("moe_aux_loss_coeff moe_z_loss_coeff mtp_num_layers overlap_p2p_comm"),
+        **_defaults_of("recompute_modules cross_entropy_fusion_impl"),
+        "micro_batch_size": 1,
+        "perform_initialization": False,
+        "recompute_granularity": "selective",
+        "use_distributed_optimizer": True,
+    },
+)
+VERL = Trainer(
+    "verl",
+    r"\bactor_rollout_ref\.|\bverl\.(trainer|workers)\b",
+    sections=(
+        "trainer",
+        f"{_ACTOR}.megatron",
+        f"{_ACTOR}.optim.override_optimizer_config",
+        "engine",
+        "optim.override_optimizer_config",
+    ),
+    overriding=tuple(
+        f"{engine}.override_{part}_config"
+        for engine in (f"{_ACTOR}.megatron", "engine")
+        for part in ("transformer", "ddp")
+    ),
+    defaults={
+        **_defaults_of(f"{_ONE_RANK} expert_tensor_parallel_size fp16 recompute_granularity"),
+        "bf16": True,
+        "sequence_parallel": True,
+        "use_distributed_optimizer": True,
+        "variable_seq_lengths": True,
+    },
+    remark="Only verl's actor is judged. A critic has a layout of its own.",
+)
+NEMO_RL = Trainer(
+    "nemo-rl",
+    r"\bpolicy\.megatron_cfg\.",
+    sections=(
+        "cluster",
+        "policy.generation.colocated",
+        _POLICY,
+        *(f"{_POLICY}.{part}" for part in ("optimizer", "scheduler", "checkpoint")),
+        f"{_POLICY}.distributed_data_parallel_config",
+    ),
+    overriding=("policy", f"{_POLICY}.model_overrides"),
+    adjust=_adjust_nemo_rl,
+    switch=f"{_POLICY}.enabled",
+)
+BRIDGE = Trainer("megatron-bridge", r"\bmegatron\.bridge\.", adjust=_adjust_bridge)
+NEMO_2 = Trainer("nemo-2", r"\btrainer\.strategy\.|\bnemo\.(lightning|collections\.llm)\b")
+NEMO_1 = Trainer("nemo-1", r"\b(exp_manager\.|trainer\.devices\b|nemo\.collections\.nlp\b)")
+MEGATRON_LM = Trainer(
+    "megatron-lm",
+    r"\bpretrain_\w+\.py\b|\bmegatron\.training\.",
+    defaults=DEFAULTS,
+    adjust=_adjust_megatron_lm,
+)
+OTHER = Trainer("other", "")
+# In the order of recognition.
+TRAINERS = {
+    trainer.name: trainer
+    for trainer in (SLIME, MS_SWIFT, VERL, NEMO_RL, BRIDGE, NEMO_2, NEMO_1, MEGATRON_LM, OTHER)
+}
+
+
+def recognise(candidates: Candidates) -> Trainer:
+    clues = " ".join([candidates.clues, *candidates.texts])
+    found = next(trainer for trainer in TRAINERS.values() if re.search(trainer.signs, clues))
+    is_megatrons = candidates.form in (Form.ARGUMENTS, Form.FLAGS)
+    return MEGATRON_LM if found is OTHER and is_megatrons else found
