@@ -19,6 +19,10 @@ from .trainers import Trainer
 
 # Megatron-Bridge's dataset has these too, with values that say nothing of the job.
 NOT_THE_JOBS = ("dataset.context_parallel_size", "dataset.data_parallel_size")
+FALLBACKS = (
+    "The script is taken to run with no argument and no variable set for it. What only follows "
+    "from that can expose the run, but cannot clear it."
+)
 
 
 class Recipe(NamedTuple):
@@ -47,21 +51,18 @@ def read(path: Path | None, typed: Sequence[str] = (), trainer: str | None = Non
             raise Unreadable(f"{profile.switch} is false, so this job does not train with Megatron")
         if not _gather(likely, profile).keys() & DEFAULTS.keys():
             continue
+        certain, assumed = _complete(job, profile, added), _complete(likely, profile, added)
         remarks = [*job.remarks, _describe_defaults(job, profile), profile.remark]
-        recipe = Recipe(
-            profile.name,
-            _complete(job, profile, added),
-            _complete(likely, profile, added),
-            job,
-            list(filter(None, remarks)),
-        )
+        if certain != assumed:
+            remarks.append(FALLBACKS)
+        recipe = Recipe(profile.name, certain, assumed, job, list(filter(None, remarks)))
         identity = repr((recipe.likely, recipe.settings, job.versions, job.plugin_line))
         if identity not in seen:
             seen.add(identity)
             recipes.append(recipe)
     if not recipes:
         raise Unreadable(
-            f"it has no block of arguments, and no parallel sizes or other settings of Megatron's. "
+            "it has no block of arguments, and no parallel sizes or other settings of Megatron's. "
             f"{FORMS}"
         )
     return recipes

@@ -10,7 +10,8 @@ from .aliases import NOT_UNDERSTOOD, VIRTUAL
 from .settings import DEFAULTS, Settings
 
 TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
-CP, EXPERT_TP = "context_parallel_size", "expert_tensor_parallel_size"
+CP, EP = "context_parallel_size", "expert_model_parallel_size"
+EXPERT_TP = "expert_tensor_parallel_size"
 
 
 def add_derived(given: Settings) -> Settings:
@@ -101,6 +102,8 @@ def _derive_virtual_stages(found: Settings) -> None:
 def _derive_sizes(found: Settings) -> None:
     if EXPERT_TP in found and not found[EXPERT_TP]:
         found[EXPERT_TP] = found.get(TP, NOT_UNDERSTOOD)
+    if _are_known(found, EP) and found[EP] > 1 and not _are_known(found, "num_experts"):
+        found["num_experts"] = True  # however many
     if found.get(TP) == 1:
         found["sequence_parallel"] = False
     # An RL job that is not colocated gives some of its GPUs to generation.

@@ -10,7 +10,7 @@ from .aliases import NOT_UNDERSTOOD, name_of, translate
 from .candidates import MAYBE, MORE_FLAGS, UNKNOWN, Candidates, Form
 from .settings import DEFAULTS, FORMS, KNOWN, Choices, Unreadable, parse_bool
 
-FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*)|[;&|>)\\].*)?", re.DOTALL)
 OVERRIDE = re.compile(r"\+*([a-z_][\w.]*|NPROC_PER_NODE|NNODES)=(.*)", re.DOTALL)
 HOLDS_FLAGS = re.compile(r"(^|\s)(--[A-Za-z]|\+*[a-z_]+\.[\w.]+=)")
 COMMENT = re.compile(r"(^|\s)#.*")
@@ -84,7 +84,8 @@ def _group(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
 
 def read(words: Sequence[str]) -> Candidates:
     texts: dict[str, str] = {}
-    is_partial = any(MORE_FLAGS in word for word in words)
+    unclear_flags = (w for w in words if "--" in w and UNKNOWN in w and not FLAG.fullmatch(w))
+    is_partial = any(MORE_FLAGS in word for word in words) or any(unclear_flags)
     for key, values in _group(words):
         name = name_of(key)
         is_switch = name is not None and KNOWN[name].parse is parse_bool

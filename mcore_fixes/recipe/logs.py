@@ -114,6 +114,8 @@ def _read_nemo_groups(lines: list[str], is_whole: bool) -> Candidates:
                 texts.setdefault(name, str(len(ranks.split(","))))
         if config := re.search(r"(Optimizer|DistributedDataParallel)Config\((.*)", line):
             texts.update(re.findall(r"(\w+)=([^,)]*)[,)]", config[2]))
+    if "pipeline_model_parallel_size" in texts:  # which follows the experts' line, if there is one
+        texts.setdefault("expert_model_parallel_size", "1")
     return Candidates(Form.CONFIG, texts, clues="nemo.lightning")
 
 

@@ -68,7 +68,7 @@ class Choices:
         found = _items(text)
         if not set(found) <= set(self.known.split()):
             raise ValueError(text)
-        return " ".join(found) if found else None
+        return None if found in ([], ["none"]) else " ".join(found)
 
 
 def _items(text: str) -> list[str]:

@@ -22,6 +22,7 @@ LARGEST = 2**20  # bytes, of a script and of a variable
 MOST_STEPS = 50_000
 SBATCH_NODES = re.compile(r"^#SBATCH +(?:--nodes[= ]|-N ?)(\d+)\s", re.MULTILINE)
 NO_LAUNCH = ("echo", "printf", "cat", "tee", "grep", "sed", "export")
+RUNS_ITS_INPUT = re.compile(r"(sbatch|bash|sh)\b[^\n]*<<[^<]")
 LOOPS = ("for_statement", "c_style_for_statement", "while_statement")
 PARTIAL = "The script passes on words that it does not fix, and those could add or override flags."
 
@@ -41,11 +42,6 @@ def read(text: str, folder: Path) -> list[Candidates]:
         job = strict.launches.get(place) or Candidates(likely.form, {}, likely.clues, True)
         job.place, job.unattended = f"line {place[-1]}", likely
         job.remarks += unattended.remarks + ([PARTIAL] if job.is_partial else [])
-        if names := unattended.words.fallen_back:
-            job.remarks.append(
-                f"The script's fallbacks for {', '.join(sorted(names))} can expose the run but "
-                "cannot clear it, since the environment may set other values."
-            )
         jobs.append(job)
     if not jobs:
         raise Unreadable(f"no command in it has Megatron's settings. Try the job's log. {FORMS}")
@@ -108,6 +104,8 @@ class Walk:
                 self.words.variables[get_text(children[0])] = UNKNOWN
             for _ in range(2):  # the second time with what any earlier turn may have changed
                 self._run_one_of([children, []])
+        elif node.type == "redirected_statement" and RUNS_ITS_INPUT.match(get_text(node)):
+            self._run_here_document(node)
         elif node.type == "subshell":
             outside = dict(self.words.variables)
             self._run_all(children)
@@ -155,7 +153,7 @@ class Walk:
             elif not child.type.endswith("redirect"):
                 parts.append(self.words.expand(child))
         # Quotes are gone by now, so a command for `eval` or `bash -c` is read like any other.
-        words = [word.strip("'\"") for word in flags.COMMENT.sub("", " ".join(parts)).split()]
+        words = [word.strip("'\";") for word in flags.COMMENT.sub("", " ".join(parts)).split()]
         words = [word for word in words if word != "\\"]
         if not words or words[0] in NO_LAUNCH or words[0].startswith("--"):
             return
@@ -171,6 +169,11 @@ class Walk:
         elif flags.has_settings(job := flags.read([*environment, *words])):
             self.launches[tuple(self._calling_lines)] = job
         self._calling_lines.pop()
+
+    def _run_here_document(self, statement: Node) -> None:
+        text = self.words.expand_here_document(statement)
+        text = text.replace(MORE_FLAGS, "${unknown_args}").replace(UNKNOWN, "${unknown}")
+        self.run(_parse(text.replace("\\$", "$")))
 
     def _call(self, body: Node, arguments: list[str]) -> None:
         outside = self.words.arguments

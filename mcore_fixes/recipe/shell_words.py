@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 FALLBACKS = (":-", "-", ":=", "=")
-HOLDS_FLAGS = re.compile(r"[@*]|ARGS|OPTS|OPTIONS|FLAGS|EXTRA|PARAMS|OVERRIDES", re.IGNORECASE)
+HOLDS_FLAGS = re.compile(
+    r"[@*]|EXTRA|(ARGS?|OPTS?|OPTIONS|FLAGS?|PARAMS|OVERRIDES)\b", re.IGNORECASE
+)
+HERE_DOCUMENT = re.compile(r"\$\(\s*cat\s*<<")
 OWN_FOLDER = re.compile(r"dirname.*(BASH_SOURCE|\$\{?0)(?!.*\.\.)")
 
 
@@ -30,11 +33,10 @@ class Expander:
         self.variables: dict[str, str] = {}
         self.arrays: set[str] = set()
         self.arguments: list[str] | None = None  # of the function that is running
-        self.fallen_back: set[str] = set()  # the variables whose fallback gave a number or a flag
 
     def expand(self, node: Node) -> str:
         text = get_text(node)
-        if node.type in ("word", "number", "string_content"):
+        if node.type in ("word", "number", "string_content", "heredoc_content"):
             return re.sub(r"\\\n|\\(.)", r"\1", text)
         if node.type == "raw_string":
             return re.sub(r"\$\{?\w+(\[.\])?\}?", lambda name: _unknown(name[0]), text[1:-1])
@@ -52,18 +54,25 @@ class Expander:
             return self._calculate(node)
         if node.type == "command_substitution" and OWN_FOLDER.search(text):
             return "."  # `source` starts from the script's folder
+        if node.type == "command_substitution" and HERE_DOCUMENT.match(text):
+            return self.expand_here_document(node.named_children[0])
         return "" if node.type == "comment" else UNKNOWN
 
-    def _expand_string(self, node: Node) -> str:
-        """The parser leaves the line breaks between a string's parts out of them."""
-        source, pieces, done = node.text or b"", [], 1
+    def expand_here_document(self, statement: Node) -> str:
+        redirect = statement.named_children[-1]
+        bodies = [each for each in redirect.named_children if each.type == "heredoc_body"]
+        return "".join(self._expand_string(body, quotes=0) for body in bodies)
+
+    def _expand_string(self, node: Node, quotes: int = 1) -> str:
+        """The parser leaves some of the text between a string's parts out of them."""
+        source, pieces, done = node.text or b"", [], quotes
         for part in node.named_children:
             pieces.append(source[done : part.start_byte - node.start_byte].decode())
-            if part.type != "string_content" and get_text(part)[0].isspace():
+            if not part.type.endswith("_content") and get_text(part)[0].isspace():
                 pieces.append(" ")
             pieces.append(self.expand(part))
             done = part.end_byte - node.start_byte
-        return "".join([*pieces, source[done:-1].decode()]).replace("\\\n", "")
+        return "".join([*pieces, source[done : len(source) - quotes].decode()]).replace("\\\n", "")
 
     def _look_up(self, written: str) -> str:
         name, _, index = written.lstrip("$ \n").partition("[")
@@ -91,8 +100,6 @@ class Expander:
         value = "".join(map(self.expand, rest[1:]))
         if not self.is_unattended:
             value = MORE_FLAGS if "--" in value else _unknown(name)
-        elif value.isdecimal() or "--" in value:
-            self.fallen_back.add(f"${name}")
         if "=" in get_text(rest[0]):
             self.variables[name] = value
         return value

@@ -34,6 +34,7 @@ def read(content: bytes, folder: Path) -> Candidates:
         found = flags.read(words)
         found.is_partial |= "defaults" in texts
         return found
+    texts = {re.sub(r"^MODEL_ARGS\.", "", key): text for key, text in texts.items()}
     found = Candidates(Form.CONFIG, texts)
     _inherit(found, folder)
     found.clues = " ".join(text for key, text in found.texts.items() if key.endswith("target_"))

@@ -5,7 +5,7 @@ import pytest
 from mcore_fixes.engine import registry
 from mcore_fixes.releases import TESTED
 from tools import check_patches, matrix, selection
-from tools.environments import BASES, Setup, is_affected, release, setup_for, setup_of
+from tools.environments import BASES, TE_FOR_TORCH, Setup, is_affected, release, setup_for, setup_of
 
 BEYOND = pytest.mark.beyond_ci
 FOR_CI = selection.for_ci()
@@ -87,6 +87,7 @@ def pytest_in(setup, *arguments, **variables):
         ("0.16.1", "observing odd_input whole_kinds other_wrappers trainers_changes", ""),
         ("0.16.1", "ranks compiled bypasses", ""),
         ("0.16.1", "record beyond_the_patches", ""),
+        ("0.18.2", "trainers_cures flag_table", ""),
         # Older releases, for what only they have.
         ("0.15.3", "stored trainers_changes", "stored or mtp_block or scale"),
         ("0.11.0", "odd_input trainers_changes", "odd_input or per_token or logging_stage"),
@@ -99,6 +100,7 @@ def pytest_in(setup, *arguments, **variables):
                     "0.21.0",
                     "stored whole_kinds trainers_changes bypasses record beyond_the_patches",
                 ),
+                ("0.17.1 0.19.2 0.20.1 0.21.0", "flag_table"),
                 ("0.14.0 0.19.2", "compiled trainers_changes record"),
             ]
             for version in versions.split()
@@ -110,6 +112,9 @@ def test_plugin_beside_other_code(version, files, keywords, request):
     options = ["-k", keywords, "--all"] if request.config.getoption("--all") else ["-k", keywords]
     is_compiled = "ranks" in files or "compiled" in files
     setup = setup_of("megatron-core", version)
+    if "flag_table" in files:  # megatron.training and the fused rotary embedding need it
+        torch = release(f"megatron-core=={version}").torch
+        setup = setup.beside(f"transformer-engine=={TE_FOR_TORCH[torch]}")
     pytest_in(setup, *paths, *options, TORCHDYNAMO_DISABLE="0" if is_compiled else "1")
 
 

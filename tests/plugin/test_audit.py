@@ -6,11 +6,13 @@ import io
 import json
 import os
 import pickle
+import textwrap
 import time
 import zipfile
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from mcore_fixes import audit as judging
 from mcore_fixes import triggers
@@ -67,6 +69,25 @@ model:
   perform_initialization: no
   data: {data_prefix: '???'}
 """
+NEMO_1_PLAIN = """\
+trainer:
+  precision: bf16
+model:
+  tensor_model_parallel_size: 2
+  num_moe_experts: 8
+  moe_router_enable_expert_bias: true
+  perform_initialization: false
+"""
+FLAGS_AS_YAML = """\
+MODEL_ARGS:
+  --tensor-model-parallel-size: 2
+  --num-experts: 8
+  --moe-router-enable-expert-bias: true
+  --no-initialization: true
+  --bf16: true
+  --save: ${CHECKPOINTS}
+"""
+ONE_LINE = " ".join(FLAGS.split())
 NEMO_2 = """\
 model:
   config: {tensor_model_parallel_size: 1, num_moe_experts: 8, perform_initialization: false,
@@ -167,8 +188,22 @@ def each_line(change):
         BRIDGE + "code: !!python/object/apply:os.abort []\n",
         NEMO_1,
         NEMO_2,
+        each_line(lambda line: json.dumps({"log": line, "stream": "stdout"}) + "\n"),
+        f"- Task Configuration -------\n{BRIDGE}{'-' * 34}\n".replace("- T", "------- T"),
+        textwrap.indent(f"------- Task Configuration -------\n{BRIDGE}{'-' * 34}\n", " 12: "),
+        "***** Experiment configuration *****\n[NeMo I]\n" + textwrap.indent(NEMO_1_PLAIN, "    "),
+        BRIDGE.replace("size: 2", "size: ${sizes.tp}") + "sizes: {tp: '${.two}', two: 2}",
+        BRIDGE.replace("size: 2", "size: ${oc.select:sizes.tp,2}"),
+        yaml.dump({"model": {"transformer": ARGUMENTS}}),
+        yaml.dump({name: {"value": value} for name, value in ARGUMENTS.items()}),
+        json.dumps(ARGUMENTS, indent="\t"),
+        json.dumps({"program": "pretrain_gpt.py", "args": FLAGS.split()}),
+        FLAGS_AS_YAML,
+        FLAGS + "\n# --tensor-model-parallel-size 1",
+        f"torchrun --nproc_per_node 8 \\\n  pretrain_gpt.py {ONE_LINE}",
+        f"#!/bin/sh\nA='{FLAGS}'\npython pretrain_gpt.py $A\n".replace("\n", "\r\n"),
     ],
-    ids=range(13),
+    ids=range(27),
 )
 def test_same_answer_for_each_form(audit, tmp_path, content):
     assert exposed(audit(written(tmp_path, content))) == EXPOSED
@@ -178,11 +213,13 @@ def test_log_has_all_that_the_flags_say(audit, tmp_path):
     assert audit(written(tmp_path, LOG)) == audit("--", *FLAGS.split())
 
 
-def test_gigabytes_after_the_block(audit, tmp_path):
-    os.truncate(written(tmp_path, LOG), 8 * 2**30)
+def test_a_job_at_the_end_of_64_mib(audit, tmp_path):
+    line = " [2026-01-01 10:00:00] iteration 10/ 200 | lm loss: 3.1E+00 | grad norm: 0.9 |\n"
+    converter = LOG.replace("True", "False").replace(". 2\n", ". 1\n")
+    log = written(tmp_path, converter + line * (2**26 // len(line)) + LOG)
     start = time.process_time()
-    assert exposed(audit(tmp_path / "input")) == EXPOSED
-    assert time.process_time() - start < 1
+    assert exposed(audit(log)) == EXPOSED
+    assert time.process_time() - start < 2
 
 
 @pytest.mark.parametrize(
@@ -263,6 +300,18 @@ def test_aliases_are_not_expanded(audit, tmp_path):
     assert exposed(audit(written(tmp_path, text))) == EXPOSED
 
 
+@pytest.mark.parametrize("section", ["", "model:\n"])
+def test_a_long_chain_of_merges(audit, tmp_path, section):
+    indent = "  " * bool(section)
+    chain = [f"a{n + 1}: &a{n + 1} {{<<: *a{n}, k{n}: 1}}" for n in range(25_000)]
+    lines = ["a0: &a0 {perform_initialization: false}", *chain, "<<: *a25000"]
+    text = section + "".join(f"{indent}{line}\n" for line in lines)
+    file = written(tmp_path, f"{text}{indent}tensor_model_parallel_size: 2")
+    start = time.process_time()
+    assert exposed(audit(file)) == ["uninitialized-grad-norm"]
+    assert time.process_time() - start < 5
+
+
 @pytest.mark.parametrize(
     "arguments, cause",
     [
@@ -271,6 +320,7 @@ def test_aliases_are_not_expanded(audit, tmp_path):
         (["--", "--what", "ever"], "none of these flags"),
         (["--", "--tensor-model-parallel-size", "two"], "cannot be 'two'"),
         (["--", "--tensor-model-parallel-size"], "expected one argument"),
+        (["--", "--bf16", "#", "--fp16"], "Remove the comments"),
         (["--", "--bf16", "${MOE_ARGS[@]}"], "Expand variables"),
     ],
 )
@@ -293,7 +343,9 @@ def test_table_for_the_installed_release(sandbox):
     sandbox.write("megatron/core/__init__.py", "raise SystemExit('imported')")
     done = sandbox.python(*command)
     assert done.returncode == 1
-    assert done.stdout.startswith("megatron-core 0.18.2\nexposed: expert-bias-counts\n  because ")
+    assert done.stdout.startswith("megatron-core 0.18.2\n  trainer     megatron-lm, from a list")
+    assert "so the installed one is assumed" in done.stdout
+    assert "\nexposed: expert-bias-counts\n  because " in done.stdout
     assert "fixed in megatron-core 0.20" in done.stdout and "still load" in done.stdout
 
 

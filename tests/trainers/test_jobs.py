@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import pytest
 
+from mcore_fixes import audit, recipe
 from mcore_fixes.check import judge
+from mcore_fixes.engine import registry
 from mcore_fixes.record import files
 from tests.integration.conftest import last_json
 from tools.environments import BASES, FOR_NEMO_2, FOR_TRAINERS, Base, Setup
@@ -65,6 +67,20 @@ def check(run, reference=None):
     return result.exit_status, {fix_id for each in result.findings for fix_id in each.fixes}
 
 
+def assert_audit_reads_all_of(run, trainer):
+    """The log and the checkpoint agree, and no verdict waits for a setting that they hold."""
+    [log], [checkpoint] = recipe.read(Path(f"{run}.log")), recipe.read(run)
+    assert log.trainer == checkpoint.trainer == trainer.job.replace("_", "-")
+    shared = log.settings.keys() & checkpoint.settings.keys()
+    assert len(shared) > 50
+    assert {n: log.settings[n] for n in shared} == {n: checkpoint.settings[n] for n in shared}
+    versions = {"megatron-core": trainer.core, "transformer-engine": TE}
+    for job in (log, checkpoint):
+        held = {key.rpartition(".")[-1] for key in job.source.texts} - {"data_parallel_size"}
+        for fix in registry.fixes().values():
+            assert held.isdisjoint(audit.judge(fix, job.settings, versions).missing)
+
+
 def runs_that_meet_bugs(folder):
     """One rank trains, and a job at TP=2 resumes from there with a lower learning rate."""
     first = Run(str(folder / "first"), mla=True)
@@ -85,6 +101,7 @@ def test_the_fixes_that_audit_names_fire(trainer, record, bugs, tmp_path):
     [one_rank], resumed = trainer.run(*runs_that_meet_bugs(tmp_path), **RECORDING)
     verdicts = trainer.audit(tmp_path / record)
     assert {i for i, verdict in verdicts.items() if verdict == "exposed"} == bugs
+    assert_audit_reads_all_of(tmp_path / "resumed", trainer)
     assert verdicts["resume-lr"] == "depends"  # on the learning rate that the checkpoint has
     assert (fired([one_rank]), fired(resumed)) == (set(), {*bugs, "resume-lr"})
     assert fixes_that(resumed, lambda status: status["state"] == "failed") == set()
@@ -115,6 +132,8 @@ def test_without_the_plugin_that_recipe_is_wrong(trainer, tmp_path):
 def test_nemo_gets_the_right_norm_and_is_told_of_its_learning_rate(tmp_path):
     [one_rank], resumed = NEMO.run(*runs_that_meet_bugs(tmp_path))
     verdicts = NEMO.audit("--", "--tensor-model-parallel-size=2", "--no-initialization")
+    [log] = recipe.read(tmp_path / "resumed.log")
+    assert (log.trainer, log.settings["tensor_model_parallel_size"]) == ("nemo-2", 2)
     assert fired(resumed) == {i for i, verdict in verdicts.items() if verdict == "exposed"}
     for rank in resumed:
         assert of_steps(rank, "norm") == pytest.approx(of_steps(one_rank, "norm")[2:], rel=1e-4)
