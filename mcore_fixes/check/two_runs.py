@@ -142,6 +142,9 @@ def _judge_updates(this: Compared, so_far: list[Compared]) -> Iterator[Finding]:
     tolerance = FP32_TOLERANCES[not this.noise.is_first]
     agree_closely = all(d.distance <= tolerance for c in so_far for d in c.deviations.values())
     least_scale_error = 0.02 if agree_closely else LEAST_SCALE_ERRORS[this.noise.precision]
+    if not this.noise.is_exact:
+        # A few noisy gradients can dominate the norm, and clipping then rescales every update.
+        least_scale_error += max(map(_compare_norms, so_far))
     for tensor, other in _pair_trainable(this.step, this.reference):
         if tensor.update is None or other.update is None:
             continue
@@ -163,6 +166,14 @@ def _judge_updates(this: Compared, so_far: list[Compared]) -> Iterator[Finding]:
                 is_wrong |= found.distance > tolerance + from_flipped_signs
         if is_wrong:
             yield _finding(this, tensor.name, UPDATE, found)
+
+
+def _compare_norms(this: Compared) -> float:
+    """Whether each run's norm is that of its gradients is checked without a reference."""
+    norm, other = this.step.header.norm, this.reference.header.norm
+    if not (norm and other and math.isfinite(norm) and math.isfinite(other)):
+        return 0.0
+    return max(norm / other, other / norm) - 1
 
 
 def _finding(this: Compared, name: str, quantity: str, found: Deviation) -> Finding:
