@@ -48,6 +48,8 @@ BUGS = [
     Bug("pipeline-order", "vpp"),
     Bug("pipeline-dtype", "pp+fp32-residual"),
     Bug("resume-adam-step", "dp+dist-opt+resume", ("0.16.1", None)),
+    Bug("offload-stale-weights", "te+dp+offload+fine-tune+bf16"),
+    Bug("offload-adam-step", "te+dp+offload+precision-aware+resume+bf16"),
     Bug("optimizer-checkpoint-padding", "te+pp+dp+overlap-grad+dist-opt+reshard"),
     Bug("dropped-all-reduce", "te+sp", is_planted=True),
     Bug("times-1.1", "te+tp", is_planted=True),
@@ -78,8 +80,9 @@ def main() -> None:
         setup = environments.setup_of("megatron-core", version)
         with sweep.oracle(setup.beside(f"transformer-engine=={te}") if te else setup) as verdict:
             for bug in bugs:
-                cells = [describe(bug, verdict(bug.case_with_bug + end)) for end in ("", "+bf16")]
-                print(f"| `{bug.name}` | `{bug.case}` | {' | '.join(cells)} |", flush=True)
+                in_fp32 = "" if "bf16" in bug.case else describe(bug, verdict(bug.case_with_bug))
+                in_bf16 = describe(bug, verdict(f"{bug.case_with_bug}+bf16"))
+                print(f"| `{bug.name}` | `{bug.case}` | {in_fp32} | {in_bf16} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,11 @@ def find_owned(optimizer: MegatronOptimizer) -> dict[Tensor, Owned]:
             first_rank = torch.distributed.get_global_rank(part.data_parallel_group, 0)
             parameters = chain(*part.model_fp32_groups, *part.model_float16_groups)
             mains = chain(*part.shard_fp32_groups, *part.shard_fp32_from_float16_groups)
-            for parameter, main in zip(parameters, mains):
+            shards = chain(*part.shard_fp32_groups, *part.shard_float16_groups)
+            # The precision-aware optimizer has no main shards, but an offloaded one has copies.
+            offloaded = getattr(part.optimizer, "param_to_inner_param", {})
+            for parameter, main, shard in zip(parameters, mains, shards):
+                main = offloaded.get(shard) if main is None else main
                 own = part._get_model_param_range_map(parameter)["param"]
                 owned[parameter] = Owned(own.start, own.end, main, first_rank)
             continue

@@ -62,7 +62,7 @@ class Step:
             parts = [
                 fold(before.weights.buckets, files.WEIGHT_BUCKETS),
                 before.gradient.buckets / loss_scale,
-                fold(update, files.UPDATE_BUCKETS),
+                fold(update, files.UPDATE_BUCKETS).to(before.piece.tensor.device),  # if offloaded
             ]
             values = torch.cat(parts).float().tolist()
             sketches.append(struct.pack(f"<{len(values)}f", *values))

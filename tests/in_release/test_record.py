@@ -178,3 +178,14 @@ def test_lora_on_frozen_weights(tmp_path):
     first_step = judge(tmp_path / "tp-1", tmp_path / "-1")
     assert first_step.exit_status == 0
     assert [each.tensor.endswith(".a.weight") for each in first_step.not_checked] == [True] * 4
+
+
+def test_a_model_under_fsdp_cannot_be_judged(tmp_path):
+    def call_the_wrapper_fsdp():
+        """Recording tells FSDP by its wrapper's name, and then reads nothing of its layout."""
+        building.DistributedDataParallel.__name__ = "FullyShardedDataParallel"
+
+    train(case_of(""), tmp_path, before=call_the_wrapper_fsdp)
+    result = judge(tmp_path)
+    assert result.exit_status == 2
+    assert "FSDP is not supported" in result.cannot_judge[0]

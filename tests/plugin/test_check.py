@@ -158,6 +158,25 @@ def test_a_resumed_run_with_another_learning_rate(tmp_path, check):
     assert status == 1 and "The learning rate is 0.01, and 0.001 in the reference" in text
 
 
+def test_clipping_by_a_noisy_norm_is_no_wrong_update(tmp_path, check):
+    """In bf16 one large, noisy gradient makes the norm smaller, and so every update larger."""
+
+    def change(size, update_scale):
+        def changed(held, step, rank):
+            scale, scatter = (size, size / 4) if held.shard.name == ODD else (1, 0.07)
+            noise = records.unit_vector(f"noise {held.shard.name} {size} {step}", 128)
+            gradient = [scale * g + scatter * n for g, n in zip(held.gradient, noise)]
+            held = with_gradient(held, gradient)
+            return held._replace(update=[update_scale * each for each in held.update])
+
+        return changed
+
+    reference = record(tmp_path / "reference", change(100, 1), precision="bf16")
+    for update_scale, is_wrong in [(1.3, False), (2, True)]:
+        run = record(tmp_path / str(is_wrong), change(75, update_scale), precision="bf16")
+        assert bool(check(run, reference)[1]["findings"]) == is_wrong
+
+
 def other_weights(held, step, rank):
     return held._replace(weights=held.weights[::-1])
 

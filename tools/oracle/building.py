@@ -168,7 +168,7 @@ def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]
         except (AssertionError, ValueError) as error:
             raise Refused(error) from error
     for chunk in chunks:
-        weights.seed(chunk, case.seed)
+        weights.seed(chunk, case.seed + case.loads_weights_late)
     if config.bf16 or config.fp16:
         chunks = [Float16Module(config, chunk) for chunk in chunks]
     models = [
@@ -176,6 +176,10 @@ def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]
         for index, chunk in enumerate(chunks)
     ]
     optimizer = get_megatron_optimizer(optimizer_config, models)
+    if case.loads_weights_late:
+        for model in models:
+            weights.seed(weights.bare(model), case.seed)
+        optimizer.reload_model_params()
 
     def of_each(name: str) -> object:
         return [getattr(model, name) for model in models] if stages else getattr(models[0], name)

@@ -46,6 +46,8 @@ LAYOUT = {
     "deallocate_pipeline_outputs",
     "variable_seq_lengths",
     "use_distributed_optimizer",
+    "optimizer_cpu_offload",
+    "use_precision_aware_optimizer",
     "moe_token_dispatcher_type",
     "cross_entropy_loss_fusion",
     "perform_initialization",
@@ -87,6 +89,7 @@ class Case:
     empty_masks: bool = False  # nothing of one microbatch counts, nor the middle half of another
     freeze_embeddings: bool = False
     freeze_linear_weights: bool = False
+    loads_weights_late: bool = False  # after the optimizer was built, as fine-tuning does
     is_packed: bool = False
     label_smoothing: bool = False
     gathers_logits: bool = False

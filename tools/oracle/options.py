@@ -98,6 +98,13 @@ OPTIONS: dict[str, Mapping[str, object]] = {
     "fp16": {"fp16": True, "initial_loss_scale": 2.0**10},
     "fp32-residual": {"bf16": True, "grad_reduce_in_fp32": True, "fp32_residual_connection": True},
     "frozen-weights": {"freeze_linear_weights": True},
+    "offload": {
+        "use_distributed_optimizer": True,
+        "optimizer_cpu_offload": True,
+        "optimizer_offload_fraction": 0.5,
+    },
+    "precision-aware": {"use_precision_aware_optimizer": True},
+    "fine-tune": {"loads_weights_late": True},
     "smoothing": {"label_smoothing": True},
     "gathered": {"gathers_logits": True},
     "view": {"reduces_a_view": True},
