@@ -71,7 +71,8 @@ def has_settings(candidates: Candidates) -> bool:
 
 def _group(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """Each flag or override with the words after it. The command comes first, with no key."""
-    key, values = "", []
+    key = ""
+    values: list[str] = []
     for word in words:
         if match := FLAG.fullmatch(word) or OVERRIDE.fullmatch(word):
             yield key, values

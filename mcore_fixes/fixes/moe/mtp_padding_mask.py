@@ -72,7 +72,7 @@ def _turns_padding_real(layer: MultiTokenPredictionLayer) -> bool:
     import torch
 
     global _is_probing
-    method = type(layer)._get_embeddings
+    method: Function = type(layer)._get_embeddings
     if method not in _probed:
         alone = copy.copy(layer)
         vars(alone).update(config=copy.copy(layer.config), cp_group=None, sequence_parallel=False)
@@ -99,16 +99,17 @@ def _roll(layer: MultiTokenPredictionLayer, mask: Tensor, length: int, packing: 
     from megatron.core.transformer import multi_token_prediction
 
     is_sharded = mask.size(-1) < length
+    tp_group: Any = layer.tp_group if is_sharded else None
     if is_sharded:
         mask = tensor_parallel.gather_from_sequence_parallel_region(
-            mask.T.contiguous(), group=layer.tp_group
+            mask.T.contiguous(), group=tp_group
         ).T
     is_real, _ = multi_token_prediction.roll_tensor(
         ~mask, shifts=-1, dims=-1, cp_group=layer.cp_group, packed_seq_params=packing
     )
     rolled: Tensor = ~is_real
     if is_sharded:
-        rolled = rolled.chunk(layer.tp_group.size(), dim=-1)[layer.tp_group.rank()]
+        rolled = rolled.chunk(tp_group.size(), dim=-1)[tp_group.rank()]
     return rolled.contiguous()
 
 

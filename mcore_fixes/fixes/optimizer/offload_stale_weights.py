@@ -8,7 +8,7 @@ We compare them with what was loaded, and refresh them if they differ.
 from __future__ import annotations
 
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, cast
 
 from ...engine.gate import is_on, never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
@@ -50,7 +50,7 @@ def wrap_reload(original: Function) -> Function:
                 # Megatron skips the main shards if it sees an offloaded optimizer.
                 with replacing_attribute(self, "optimizer", None):
                     original(self, *args, **kwargs)
-            _refresh(self.optimizer, _list_copies(self.optimizer))
+            _refresh(_get_offloaded(self), _list_copies(_get_offloaded(self)))
         return result
 
     return _copy_model_params_to_main_params
@@ -76,8 +76,8 @@ def wrap_loader(original: Function) -> Function:
         result = original(self, *args, **kwargs)
         stale = _find_copies_behind_the_state(self)
         if stale and should_fix(ID, MESSAGE):
-            _refresh(self.optimizer, stale)
-            self.optimizer._move_new_state_to_right_device()
+            _refresh(_get_offloaded(self), stale)
+            _get_offloaded(self)._move_new_state_to_right_device()
         return result
 
     return load_parameter_state
@@ -85,6 +85,10 @@ def wrap_loader(original: Function) -> Function:
 
 def _is_offloaded(optimizer: DistributedOptimizer) -> bool:
     return hasattr(getattr(optimizer, "optimizer", None), "param_to_inner_param")
+
+
+def _get_offloaded(optimizer: DistributedOptimizer) -> HybridDeviceOptimizer:
+    return cast("HybridDeviceOptimizer", optimizer.optimizer)
 
 
 def _has_main_shards(optimizer: DistributedOptimizer) -> bool:
@@ -113,14 +117,14 @@ def _is_behind_the_model(optimizer: DistributedOptimizer, has_state_dict: bool) 
             # A quantized weight has no shard to compare with.
             if has_state_dict or shard is None or Copy(main, shard).is_stale():
                 return True
-    return any(each.is_stale() for each in _list_copies(optimizer.optimizer))
+    return any(each.is_stale() for each in _list_copies(_get_offloaded(optimizer)))
 
 
 @never_raises(ID)
 def _find_copies_behind_the_state(optimizer: DistributedOptimizer) -> list[Copy]:
     if not _is_offloaded(optimizer):
         return []
-    copies = _list_copies(optimizer.optimizer)
+    copies = _list_copies(_get_offloaded(optimizer))
     if not _has_main_shards(optimizer):
         state = optimizer.optimizer.state
         copies = [Copy(stepped, state[outer]["master_param"]) for stepped, outer in copies]

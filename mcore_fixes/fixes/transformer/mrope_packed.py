@@ -98,7 +98,8 @@ def _list_own_rows(cu_seqlens: Tensor, tokens: int, cp_group: ProcessGroup) -> T
     chunk_length = (starts.diff()[document] // 2).clamp(min=1)
     within = token - starts[document]
     chunk = torch.where(within < chunk_length, cp_rank, 2 * cp_size - 1 - cp_rank)
-    return starts[document] * cp_size + chunk * chunk_length + within % chunk_length
+    rows: Tensor = starts[document] * cp_size + chunk * chunk_length + within % chunk_length
+    return rows
 
 
 def wrap_preprocess(original: Function) -> Function:

@@ -8,7 +8,7 @@ overlapped shared expert we clamp what `linear_fc1` returns.
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ...engine.gate import never_raises, should_fix, warn_left_alone
 from ...fix import Damage, Fix, Function, Releases, Target, When
@@ -93,7 +93,7 @@ def wrap_overlapped(original: Function) -> Function:
         is_unclamped = _asks_for_a_clamp(self) and not self.config.bias_activation_fusion
         if not (is_unclamped and should_fix(ID, OVERLAPPED)):
             return original(self, *args, **kwargs)
-        limit = self.config.activation_func_clamp_value
+        limit = cast(float, self.config.activation_func_clamp_value)
 
         def clamp(layer: object, inputs: object, result: tuple[Tensor, Any]) -> tuple[Tensor, None]:
             import torch

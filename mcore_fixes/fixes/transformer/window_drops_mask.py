@@ -56,7 +56,8 @@ def _join_masks(scores: Tensor, mask: Tensor | None, window_size: tuple[int, int
         return None
     if mask.dtype != torch.bool or torch.broadcast_shapes(mask.shape, scores.shape) != scores.shape:
         raise ValueError("the mask is not a boolean one for these scores")
-    joined: Tensor = mask | get_sliding_window_causal_mask(*scores.shape[2:], window_size)
+    *_, queries, keys = scores.shape
+    joined: Tensor = mask | get_sliding_window_causal_mask(queries, keys, window_size)
     return joined
 
 

@@ -72,4 +72,5 @@ def _save_and_load(folder: Path) -> object:
     calls.maybe_finalize_async_calls(blocking=True)
     calls.close()
     state = {"value": dist_checkpointing.ShardedTensor.from_rank_offsets("value", value)}
-    return plain(dist_checkpointing.load(state, str(folder))["value"][0])
+    loaded: Any = dist_checkpointing.load(state, str(folder))
+    return plain(loaded["value"][0])

@@ -29,7 +29,7 @@ def run() -> object:
     if HAS_THE_FORMAT:
         metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
         template = optimizer.sharded_state_dict({}, is_loading=True, metadata=metadata)
-        loaded = dict_list_map_outplace(_unwrap, template)
+        loaded: Any = dict_list_map_outplace(_unwrap, template)
     else:
         loaded = optimizer.state_dict()
     for group in loaded["optimizer"]["param_groups"]:
