@@ -18,7 +18,8 @@ def test_import_loads_no_framework_and_none_of_the_tools(sandbox):
         import sys, mcore_fixes
         tools = [name for name in sys.modules if name.endswith((".verify", ".cli", ".bundle"))]
         assert not tools, tools
-        assert {found["state"] for found in mcore_fixes.status().values()} == {"waiting"}
+        states = {found["state"] for found in mcore_fixes.status().values()}
+        assert states == {"waiting", "not needed"}  # some bugs need Transformer Engine
     """,
         MCORE_FIXES_ENABLE="all",
     )
@@ -127,7 +128,8 @@ def test_stub_in_place_of_a_project(sandbox, name, stub, when):
         {put if when == "before" else ""}
         import mcore_fixes
         {put}
-        assert {{found["state"] for found in mcore_fixes.status().values()}} == {{"waiting"}}
+        states = {{found["state"] for found in mcore_fixes.status().values()}}
+        assert states == {{"waiting", "not needed"}}  # some bugs need Transformer Engine
     """
     assert sandbox.run(code, MCORE_FIXES_STRICT="1", MCORE_FIXES_ENABLE="all") == ""
 
