@@ -37,7 +37,7 @@ def _extract_from(content: logs.Content, path: Path) -> list[Candidates]:
         return jobs
     if b"\0" in head[:4096]:
         raise Unreadable(f"it is not UTF-8 text: unpack it, or save it as UTF-8. {FORMS}")
-    text = head.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    text = "\n".join(head.decode("utf-8-sig", errors="replace").splitlines())
     if path.suffix not in CONFIGS and len(head) <= yaml_files.LARGEST:
         if path.suffix in SCRIPTS or text.startswith("#!"):
             return shell.read(text, path.parent)

@@ -160,22 +160,21 @@ def _find_all(content: Content, words: bytes) -> Iterator[int]:
 
 def _start_of_line(content: Content, at: int) -> int:
     earliest = max(at - LONGEST_LINE, 0)
-    return max(content.rfind(b"\n", earliest, at) + 1, earliest)
+    return max(earliest, *(content.rfind(end, earliest, at) + 1 for end in (b"\n", b"\r")))
 
 
 def _get_line(content: Content, at: int) -> str:
     if at < 0:
         return ""
-    line, _, _ = content[_start_of_line(content, at) : at + LONGEST_LINE].partition(b"\n")
+    line, *_ = content[_start_of_line(content, at) : at + LONGEST_LINE].splitlines()
     return _unwrap(line.decode(errors="replace"))
 
 
 def _read_block(content: Content, block: Block, start: int, following: int) -> Candidates:
     limit = min(following, start + (LONGEST_BLOCK if block.end else LONGEST_OPEN_BLOCK))
-    after_first = content.find(b"\n", start, limit)
-    end = content.find(block.end, after_first, limit) if block.end and after_first > 0 else -1
+    end = content.find(block.end, start, limit) if block.end else -1
     text = content[_start_of_line(content, start) : limit if end < 0 else end]
-    *lines, _ = map(_unwrap, text.decode(errors="replace").split("\n"))  # the last is cut short
+    *lines, _ = map(_unwrap, re.split(r"[\r\n]+", text.decode(errors="replace")))  # one is cut
     if lines and block.read is _read_nested:
         # A launcher puts the same before each line, but for the digits of a time.
         prefix = re.split(r"-{5}|\*{5}", lines[0])[0]
@@ -192,4 +191,4 @@ def _unwrap(line: str) -> str:
         except (ValueError, RecursionError):
             return ""
         line = str(next(filter(None, map(record.get, ("log", "message", "textPayload"))), ""))
-    return (COLOUR.sub("", line) if "\x1b" in line else line).rstrip()
+    return (COLOUR.sub("", line) if "\x1b" in line else line).replace("\xa0", " ").rstrip()

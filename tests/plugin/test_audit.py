@@ -177,6 +177,8 @@ def each_line(change):
     [
         LOG,
         "\ufeff" + LOG.replace("\n", "\r\n"),
+        LOG.replace("\n", "\r"),
+        LOG.replace(" ..", "\xa0.."),
         each_line("[default0]:{}".format),
         each_line(" 0: {}".format),
         each_line("\x1b[36m(Worker pid=7)\x1b[0m 2026-01-01 10:00:00 {}".format),
@@ -203,7 +205,7 @@ def each_line(change):
         f"torchrun --nproc_per_node 8 \\\n  pretrain_gpt.py {ONE_LINE}",
         f"#!/bin/sh\nA='{FLAGS}'\npython pretrain_gpt.py $A\n".replace("\n", "\r\n"),
     ],
-    ids=range(27),
+    ids=range(29),
 )
 def test_same_answer_for_each_form(audit, tmp_path, content):
     assert exposed(audit(written(tmp_path, content))) == EXPOSED
