@@ -113,13 +113,19 @@ def wrap_preprocess(original: Function) -> Function:
         if _is_read_by_other_code():
             warn_left_alone(ID, OTHER_CODE)
         elif should_fix(ID, CUT_TWICE):
-            with replacing_attribute(self.rotary_pos_emb, "cp_group", None):
+            from megatron.core.models.common.embeddings import rotary_pos_embedding as module
+
+            with replacing_attribute(module, "get_pos_emb_on_this_cp_rank", _leave_whole):
                 whole = self.rotary_pos_emb(arguments.get("position_ids"), self.mrope_section)
             decoder_input, _, *others = result
             return (decoder_input, whole, *others)
         return result
 
     return _preprocess
+
+
+def _leave_whole(table: Tensor, *unused: object) -> Tensor:
+    return table
 
 
 @never_raises(ID)
