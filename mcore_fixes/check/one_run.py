@@ -27,6 +27,7 @@ from .result import (
 # Copies are usually the same to the bit. But two DP groups may add in different orders.
 REPLICA_TOLERANCES = {32: 1e-4, 16: 2e-2}  # by the tensor's bits
 NORM_TOLERANCE = 1e-5  # right runs agree to 1e-7, in any precision
+MOST_MASKED_TOKENS = 200  # so few of an expert's tokens may all lie outside the loss mask
 SMALLEST_SHARE = 1e-2  # of the median gradient's norm; a smaller one may be zero but for rounding
 EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.")
 LAYER = re.compile(r".*?layers\.\d+\.")
@@ -139,9 +140,14 @@ def _find_missing_gradients(steps: Sequence[Step]) -> Iterator[Finding | NotChec
         if tensor.gradient is None or tensor.name in trained:
             continue
         expert = EXPERT.match(tensor.name)
-        if expert and _got_no_token(steps, expert[1], int(expert[2]), layers_with_tokens):
+        tokens = _count_tokens(steps, expert[1], int(expert[2])) if expert else None
+        has_trained_neighbours = expert and expert[1] in layers_with_tokens
+        if tokens == 0 or (tokens is None and has_trained_neighbours):
             continue
-        if _find_layer(tensor.name) in layers_with_zeros:
+        if tokens and tokens <= MOST_MASKED_TOKENS and has_trained_neighbours:
+            reason = "They got no gradient, which is right if their expert's few tokens are masked."
+            yield NotChecked(step.id.model, tensor.name, reason)
+        elif _find_layer(tensor.name) in layers_with_zeros:
             reason = (
                 "They got no gradient, which is right while another weight of their layer is zero, "
                 "as in a new LoRA adapter. Record a later step too."
@@ -156,11 +162,10 @@ def _has_gradient_somewhere(tensor: Whole) -> bool:
     return bool(tensor.gradient_squares) or copies_differ
 
 
-def _got_no_token(steps: Sequence[Step], layer: str, expert: int, with_tokens: set[str]) -> bool:
-    counts = [step.routing.get(f"{layer}.router.weight") for step in steps]
-    if all(each and expert < len(each) for each in counts):
-        return not any(each[expert] for each in counts if each)
-    return layer in with_tokens
+def _count_tokens(steps: Sequence[Step], layer: str, expert: int) -> int | None:
+    """None if the routing was not seen."""
+    counts = [step.routing.get(f"{layer}.router.weight", []) for step in steps]
+    return sum(each[expert] for each in counts) if all(expert < len(c) for c in counts) else None
 
 
 def _find_layer(name: str) -> str:

@@ -102,12 +102,13 @@ def test_a_tensor_without_a_gradient(tmp_path, check):
     assert kinds(check(record(tmp_path, scaling(0)))[1]) == [("no-gradient", ODD, 1)]
 
 
-@pytest.mark.parametrize("tokens, status", [(0, 0), (5, 1)])
+@pytest.mark.parametrize("tokens, status", [(0, 0), (5, 0), (500, 1)])
 def test_an_expert_needs_a_gradient_only_if_it_got_a_token(tmp_path, check, tokens, status):
     experts = [f"decoder.layers.0.mlp.experts.{n}.linear_fc1.weight" for n in (0, 1)]
     routing = {"decoder.layers.0.mlp.router.weight": [7, tokens]}
     record(tmp_path, scaling(0, experts[1:]), [*FEW, *experts], routing=routing)
-    assert check(tmp_path)[0] == status
+    found, result = check(tmp_path)
+    assert found == status and ("few tokens are masked" in str(result)) == (tokens == 5)
 
 
 def test_nan_is_a_finding_unless_the_loss_scaler_skipped_the_step(tmp_path, check):
