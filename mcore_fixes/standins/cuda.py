@@ -15,6 +15,7 @@ import wrapt
 from torch import Tensor
 
 from ..fix import Function
+from ..fixes._calls import replacing_attribute
 from . import offloading
 from . import transformer_engine as te_on_cpu
 
@@ -49,6 +50,17 @@ class _CpuTorch:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
+
+
+def _dummy_wgrad_on_cpu(module: Any) -> None:
+    original = getattr(module, "get_dummy_wgrad", None)
+
+    def get_dummy_wgrad(*args: Any, **kwargs: Any) -> Any:
+        with replacing_attribute(module, "torch", _CpuTorch()):
+            return original and original(*args, **kwargs)
+
+    if original:
+        module.get_dummy_wgrad = get_dummy_wgrad
 
 
 @functools.lru_cache(maxsize=None)  # once is enough
@@ -90,6 +102,7 @@ def install() -> None:
     wrapt.register_post_import_hook(offloading.install, offloading.MODULE)
     rotary = "megatron.core.models.common.embeddings.rotary_pos_embedding"
     wrapt.register_post_import_hook(lambda module: setattr(module, "torch", _CpuTorch()), rotary)
+    wrapt.register_post_import_hook(_dummy_wgrad_on_cpu, "transformer_engine.pytorch.module.base")
     te_on_cpu.install()
     # Afterwards, since it hides the built-in `type` from the annotations that those evaluate.
     torch.Tensor.type = _named_as_on_cuda(torch.Tensor.type)
