@@ -46,7 +46,6 @@ BUGS = [
     Bug("reduce-noncontiguous", "tp+view"),
     Bug("deferred-wgrad", "dp+overlap-grad+defer"),
     Bug("pipeline-order", "vpp"),
-    Bug("pipeline-dtype", "pp+fp32-residual"),
     Bug("resume-adam-step", "dp+dist-opt+resume", ("0.16.1", None)),
     Bug("offload-stale-weights", "te+dp+offload+fine-tune+bf16"),
     Bug("offload-adam-step", "te+dp+offload+precision-aware+resume+bf16"),
@@ -68,6 +67,8 @@ def by_setup(names: list[str] | None = None) -> dict[tuple[str, str | None], lis
 def describe(bug: Bug, verdict: dict[str, Any]) -> str:
     if verdict["kind"] == "agrees":
         return "**missed**"
+    if verdict["kind"] == "unclear":
+        return "cannot judge"
     if verdict["kind"] != "differs":
         return f"{verdict['kind']}: {verdict['detail']}"
     kinds = ", ".join(f"`{kind}`" for kind in verdict["findings"])

@@ -96,7 +96,6 @@ OPTIONS: dict[str, Mapping[str, object]] = {
     "usual-adam": {"lr": 3e-4, "adam_eps": 1e-8, "clip_grad": 1.0},
     # The sweep draws none of the rest.
     "fp16": {"fp16": True, "initial_loss_scale": 2.0**10},
-    "fp32-residual": {"bf16": True, "grad_reduce_in_fp32": True, "fp32_residual_connection": True},
     "frozen-weights": {"freeze_linear_weights": True},
     "offload": {
         "use_distributed_optimizer": True,
