@@ -162,7 +162,7 @@ def _has_gradient_somewhere(tensor: Whole) -> bool:
     return bool(tensor.gradient_squares) or copies_differ
 
 
-def _count_tokens(steps: Sequence[Step], layer: str, expert: int) -> int | None:
+def _count_tokens(steps: Sequence[Step], layer: str, expert: int) -> float | None:
     """None if the routing was not seen."""
     counts = [step.routing.get(f"{layer}.router.weight", []) for step in steps]
     return sum(each[expert] for each in counts) if all(expert < len(c) for c in counts) else None
