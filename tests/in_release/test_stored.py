@@ -116,7 +116,8 @@ def test_audit_reads_the_arguments_of_a_real_checkpoint(tmp_path):
         dist_checkpointing.save({"args": arguments, "weight": weight}, str(tmp_path))
 
     run(False, save)
-    assert recipe.read(tmp_path) == {"bf16": True, "num_experts": 8}
+    [job] = recipe.read(tmp_path)
+    assert job.settings.items() >= {"bf16": True, "num_experts": 8}.items()
 
 
 @pytest.mark.parametrize(

@@ -51,8 +51,9 @@ def test_norms_are_torchs(kind, zero_centered):
     torch.testing.assert_close(*results)
 
 
-def test_tf32_keeps_ten_bits(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def test_tf32_keeps_ten_bits(request):
+    torch.backends.cuda.matmul.allow_tf32 = True
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     layer = te.Linear(1, 1, bias=False, device="cpu")
     layer.weight.data.fill_(1)
     inputs = torch.tensor([[1 + 2**-10], [1 + 2**-12], [-1 - 2**-10]])

@@ -218,7 +218,9 @@ def test_commands_at_once_lose_no_patch(tree, patch):
     ids = ["pipeline-dtype", "pipeline-order", "frozen-weight-bias", "expert-grad-group"]
     running = [command("-m", "mcore_fixes", "patch", "apply", i, "--target", tree) for i in ids]
     assert [process.wait() for process in running] == [0] * 4
-    assert patch("apply", *ids).count("already applied") == 4
+    lines = patch("apply", *ids).splitlines()  # also of the patches that these rely on
+    assert {line.split()[0] for line in lines} >= set(ids)
+    assert all("already applied" in line for line in lines)
 
 
 def test_unchecked_bytecode_does_not_outlive_its_source(tree, patch):
@@ -261,7 +263,8 @@ def test_tree_that_an_earlier_release_of_ours_patched(tree, patch, action, versi
     expected = snapshot(tree)
     patch("revert")
     [found] = patching.trees(tree)
-    old = check_patches.as_released(found, version)
+    released = check_patches.as_released(found, version)
+    old = [each for each in released if not registry.fixes()[each.fix_id].opt_in]
     # 0.2.0 had all the other patches too, as they are today.
     unchanged = [
         entry.patch

@@ -14,8 +14,8 @@ LOCAL_SPEC: dict[str, list[str]] = {
     "pp+moe+recompute+frozen": ["frozen-input-recompute"],
     "dp+overlap-grad+defer": ["deferred-wgrad"],
     "mtp+empty": ["empty-microbatch"],
-    # These two bugs are in torch's Adam, which Megatron takes only without Transformer Engine.
-    "dp+dist-opt+resume": ["resume-adam-step"],
+    # The step count's bugs are in torch's Adam, which Megatron takes without Transformer Engine.
+    "dp+dist-opt+resume": ["resume-adam-step", "offload-adam-step"],
     "pp+dp+overlap-grad+dist-opt+reshard": ["optimizer-checkpoint-padding", "resume-adam-step"],
 }
 # With Transformer Engine 2.16. A case without `te` or `grouped` has only TE's attention and Adam.
