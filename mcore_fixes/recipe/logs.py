@@ -98,6 +98,8 @@ def _read_bridge_summary(lines: list[str], is_whole: bool) -> Candidates:
     for line in lines:
         if header := re.search(r"\[(\w+)\](:$| Non-default)", line):
             section = header[1]
+            if "MLATransformerConfig" in line:  # whose default this is
+                texts["model.multi_latent_attention"] = "True"
         elif section and (entry := re.search(r"  (\w+): (.*?)(  \(Mcore default.*)?$", line)):
             texts[f"{section}.{entry[1]}"] = entry[2]
     texts.pop("model.use_cpu_initialization", None)  # Bridge sets it later

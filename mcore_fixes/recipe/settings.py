@@ -48,6 +48,10 @@ def parse_text(text: str) -> str | None:
     return None if text.lower() in NOTHING else text
 
 
+def parse_words(text: str) -> str | None:
+    return parse_text(" ".join(_items(text)))
+
+
 def parse_precision(text: str) -> str:
     """Of words such as `bf16-mixed`, `torch.float16` and `32`."""
     for precision, pattern in [("bf16", "bf16|bfloat16"), ("fp16", "16"), ("fp32", "32")]:
@@ -103,7 +107,7 @@ _WITH_DEFAULT = {
     "bias_swiglu_fusion": Setting(parse_bool, True, "--no-bias-swiglu-fusion"),
     "masked_softmax_fusion": Setting(parse_bool, True, "--no-masked-softmax-fusion"),
     "moe_router_bias_update_rate": Setting(parse_coefficient, 1e-3),
-    "recompute_modules": Setting(parse_text),
+    "recompute_modules": Setting(parse_words),
     "experimental_attention_variant": Setting(parse_text),
     "hybrid_layer_pattern": Setting(parse_text),
     "hybrid_override_pattern": Setting(parse_text),

@@ -32,7 +32,13 @@ CASES = [
     for fix, project in verify.find_cases(list(registry.fixes().values()), named=False)
     if worker.load(fix.id, project).kind == "value"
 ]
-each_case = pytest.mark.parametrize("fix, project", CASES, ids=[fix.id for fix, _ in CASES])
+each_case = pytest.mark.parametrize(
+    "fix, project",
+    [  # CI takes every third.
+        pytest.param(fix, project, id=fix.id, marks=[pytest.mark.beyond_ci] if index % 3 else [])
+        for index, (fix, project) in enumerate(CASES)
+    ],
+)
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mcore_fixes.engine import layers, registry
-from mcore_fixes.fix import Releases
+from mcore_fixes.fix import NotNeeded, Releases
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 
@@ -51,7 +51,10 @@ def test_every_wrapper_passes_odd_arguments_through():
             slot = layers.find_slot(sys.modules[place.module], place)
             if not layers.is_our_wrapper(slot.function):
                 continue
-            wrapper = target.wrap(recorder)
+            try:
+                wrapper = target.wrap(recorder)
+            except NotNeeded:  # the wrapper that is there is another fix's
+                continue
             calls.clear()  # of a probe
             for odd in odd_values():
                 args = (odd,) * max(len(place.positional), 1)

@@ -31,7 +31,8 @@ def setup_for(version, te=None):
 @pytest.mark.parametrize(
     "version, te, names",
     [
-        ("0.16.1", None, LOCAL_IN_CI + RESHARDING),
+        ("0.16.1", None, LOCAL_IN_CI + RESHARDING[:1]),
+        pytest.param("0.16.1", None, RESHARDING[1:], marks=BEYOND),
         ("0.16.1", "2.16.1", TE_IN_CI),
         pytest.param("0.16.1", None, sorted({*LOCAL_SPEC} - {*LOCAL_IN_CI}), marks=BEYOND),
         pytest.param("0.16.1", "2.16.1", sorted({*WITH_TE} - {*TE_IN_CI}), marks=BEYOND),

@@ -100,7 +100,8 @@ def test_disabling_does_not_turn_a_patch_off(affected, tree):
     assert main(["patch", "apply", "expert-grad-group", "--target", str(tree)]) == 0
     done = affected.run("-m", "mcore_fixes", "status", ahead=[tree], MCORE_FIXES_DISABLE="all")
     text = " ".join(done.stdout.split())
-    assert text.count("patch revert") == text.count("patch revert expert-grad-group") == 1
+    assert text.count("patch revert expert-grad-group") == 1
+    assert text.count("patch revert") == 3  # with the two patches that it relies on
 
 
 @pytest.mark.beyond_ci

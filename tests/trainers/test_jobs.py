@@ -73,7 +73,9 @@ def assert_audit_reads_all_of(run, trainer):
     assert log.trainer == checkpoint.trainer == trainer.job.replace("_", "-")
     shared = log.settings.keys() & checkpoint.settings.keys()
     assert len(shared) > 50
-    assert {n: log.settings[n] for n in shared} == {n: checkpoint.settings[n] for n in shared}
+    assert [
+        n for n in shared if (log.settings[n] or None) != (checkpoint.settings[n] or None)
+    ] == []
     versions = {"megatron-core": trainer.core, "transformer-engine": TE}
     for job in (log, checkpoint):
         held = {key.rpartition(".")[-1] for key in job.source.texts} - {"data_parallel_size"}

@@ -9,10 +9,8 @@ PACKAGES = ("ms-swift==4.6.0", "mcore-bridge==1.6.5", "verl==0.9.1")
 SETUP = Setup(FOR_TRAINERS, (*PACKAGES, "megatron-core==0.16.1", "transformer-engine==2.16.1"))
 
 
-@pytest.mark.parametrize(
-    "keywords", ["named", pytest.param("not named", marks=pytest.mark.beyond_ci)]
-)
-def test_ms_swift_and_verl(keywords):
+@pytest.mark.beyond_ci
+def test_ms_swift_and_verl():
     files = [f"tests/trainers/inside/test_{name}.py" for name in ("ms_swift", "verl")]
     # TorchScript cannot compile the stand-ins for the GPU.
-    pytest_in(SETUP, *files, "-k", keywords, PYTORCH_JIT="0")
+    pytest_in(SETUP, *files, PYTORCH_JIT="0")

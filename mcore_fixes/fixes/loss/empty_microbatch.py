@@ -121,7 +121,12 @@ FIX = Fix(
     targets=[
         STEP_TARGET,
         Target(wrap_roll_tensor, f"{MTP}:roll_tensor(tensor)", optional=True, innermost=True),
-        Target(wrap_aux_loss, f"{AUX_LOSS}(probs, tokens_per_expert)", optional=True),
+        Target(
+            wrap_aux_loss,
+            f"{AUX_LOSS}(probs, tokens_per_expert)",
+            optional=True,
+            innermost=True,
+        ),
     ],
     report=f"{MEGATRON_LM}/pull/3396",
     upstream_commit="d7500d4d2a816184ad554432a18cc3018f4b2a97",

@@ -67,7 +67,7 @@ def wrap_after_step(original: Function) -> Function:
     def _sync_sub_optimizers_state_to_hdo(
         self: HybridDeviceOptimizer, *args: Any, **kwargs: Any
     ) -> Any:
-        before = [(group, group["step"]) for group in self.param_groups if "step" in group]
+        before = _list_counts(self) or []
         result = original(self, *args, **kwargs)
         stuck = [group for group, count in before if _is_still(group, count)]
         if stuck and (should_fix(ID, STUCK) if _gpu_has_counted(self) else is_on(ID)):
@@ -76,6 +76,11 @@ def wrap_after_step(original: Function) -> Function:
         return result
 
     return _sync_sub_optimizers_state_to_hdo
+
+
+@never_raises(ID)
+def _list_counts(offloaded: HybridDeviceOptimizer) -> list[tuple[dict[str, Any], object]]:
+    return [(group, group["step"]) for group in offloaded.param_groups if "step" in group]
 
 
 def _is_still(group: dict[str, Any], count: object) -> bool:

@@ -63,7 +63,7 @@ def wrap_dummy_step(original: Function) -> Function:
         stale = _find_stale_copies(self)
         if stale and should_fix(ID, MESSAGE):
             _refresh(self, stale)
-        if not is_on(ID):
+        if stale is None or not is_on(ID):
             return original(self, *args, **kwargs)
         with _learning_rate_zero(self):
             return original(self, *args, **kwargs)

@@ -105,8 +105,6 @@ def _list_own_rows(cu_seqlens: Tensor, tokens: int, cp_group: ProcessGroup) -> T
 def wrap_preprocess(original: Function) -> Function:
     def _preprocess(self: GPTModel, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        if getattr(self, "position_embedding_type", None) != "mrope":
-            return result
         arguments = Arguments(PREPROCESS, args, kwargs)
         if not _is_cut_as_one_sequence(self, arguments, result):
             return result
@@ -130,6 +128,8 @@ def _leave_whole(table: Tensor, *unused: object) -> Tensor:
 
 @never_raises(ID)
 def _is_cut_as_one_sequence(model: GPTModel, arguments: Arguments, result: tuple[Any, ...]) -> bool:
+    if getattr(model, "position_embedding_type", None) != "mrope":
+        return False
     _, table, *_ = result
     packing = arguments.get("packed_seq_params")
     if table is None or packing is None or packing.qkv_format != "thd":

@@ -29,7 +29,7 @@ MESSAGE = (
 
 def wrap_plain(original: Function) -> Function:
     def forward_torch_softmax(self: FusedScaleMaskSoftmax, *args: Any, **kwargs: Any) -> Any:
-        window_size = getattr(self, "window_size", None)
+        window_size = _get_window(self)
         if window_size is None:
             return original(self, *args, **kwargs)
         arguments = Arguments(("input", "mask"), args, kwargs)
@@ -44,6 +44,11 @@ def wrap_plain(original: Function) -> Function:
             self.window_size = window_size
 
     return forward_torch_softmax
+
+
+@never_raises(ID)
+def _get_window(softmax: FusedScaleMaskSoftmax) -> tuple[int, int] | None:
+    return getattr(softmax, "window_size", None)
 
 
 @never_raises(ID)
