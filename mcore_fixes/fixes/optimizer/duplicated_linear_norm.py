@@ -42,6 +42,7 @@ def _note_parameters(layer: Module) -> None:
         setattr(parameter, IS_DUPLICATED, True)
 
 
+@never_raises(ID)
 def _is_duplicated(parameter: Tensor) -> bool:
     original = getattr(parameter, "orig_param", parameter)  # as Megatron-FSDP keeps it
     return getattr(original, IS_DUPLICATED, False)
