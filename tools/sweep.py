@@ -81,6 +81,14 @@ def false_triggers(name: str, hits: list[str], version: str, te: str | None = No
     return found
 
 
+def can_meet_opt_in_bug(name: str, version: str, te: str) -> bool:
+    """Where `audit` says that it depends, the only cause that a case can have is its loss mask."""
+    case, said = case_of(name), audit_case(name, version, te)
+    verdicts = {each for fix in registry.fixes().values() if fix.opt_in for each in said[fix.id]}
+    is_masked = case.uneven_masks or case.empty_masks
+    return audit.EXPOSED in verdicts or (is_masked and audit.DEPENDS in verdicts)
+
+
 def random_cases(seed: int, count: int, verdict: Oracle) -> Iterator[str]:
     """Those that Megatron accepts. Half are in bf16, and half of each half have experts."""
     chance = random.Random(seed)
@@ -122,13 +130,12 @@ def main() -> int:
     release = arguments.release
     te = arguments.transformer_engine or environments.TE_FOR_TORCH[release.torch]
     setup = environments.setup_for(release).beside(f"transformer-engine=={te}")
-    opt_in = [fix.id for fix in registry.fixes().values() if fix.opt_in]
     kinds: dict[str, Counter[str]] = {"with opt-in fixes": Counter(), "by default": Counter()}
     failures = []
     with oracle(setup, arguments.verbose, arguments.keep_in) as verdict:
         for name in arguments.names or random_cases(arguments.seed, arguments.cases, verdict):
-            found, said = verdict(name), audit_case(name, release.version, te)
-            may_differ = any(said[fix_id] != {audit.NOT_EXPOSED} for fix_id in opt_in)
+            found = verdict(name)
+            may_differ = can_meet_opt_in_bug(name, release.version, te)
             by_default = verdict(f"{name}+default") if may_differ else found
             kinds["with opt-in fixes"][found["kind"]] += 1
             kinds["by default"][by_default["kind"]] += 1
