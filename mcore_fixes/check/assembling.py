@@ -198,4 +198,4 @@ def _find_mismatch(quantity: str, bits: int, copies: list[Copy]) -> list[Mismatc
 
 
 def _add_sketches(owners: list[Held], start: int, end: int) -> Vector:
-    return vectors.add_up([vectors.unpack(each.sketches[start:end]) for each in owners])
+    return vectors.add_up_packed([each.sketches[start:end] for each in owners])

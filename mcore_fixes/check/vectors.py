@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import operator
 import struct
+import sys
+from array import array
 from typing import NamedTuple, Sequence
 
 Vector = Sequence[float]
@@ -24,6 +26,16 @@ def unpack(content: bytes) -> Vector:
 
 def add_up(vectors: Sequence[Vector]) -> Vector:
     return vectors[0] if len(vectors) == 1 else list(map(sum, zip(*vectors)))
+
+
+def add_up_packed(contents: Sequence[bytes]) -> Vector:
+    """Unpacking each of a thousand ranks' vectors by itself would take twice as long."""
+    if len(contents) == 1:
+        return unpack(contents[0])
+    values, length = array("f", b"".join(contents)), len(contents[0]) // 4
+    if sys.byteorder == "big":
+        values.byteswap()
+    return [sum(values[index::length]) for index in range(length)]
 
 
 def norm(vector: Vector) -> float:
