@@ -64,7 +64,8 @@ def oracle(
 def audit_case(name: str, version: str, te: str | None) -> dict[str, set[str]]:
     """By fix, what `audit` says of the case's layouts."""
     layouts = case_of(name), case_of(name).after_resuming()
-    runs = [add_derived({**settings.DEFAULTS, **each.as_arguments()}) for each in layouts]
+    defaults = settings.in_release(settings.DEFAULTS, version)
+    runs = [add_derived({**defaults, **each.as_arguments()}) for each in layouts]
     versions: triggers.Versions = {triggers.CORE: version, triggers.TE: te or "0"}
     fixes = registry.fixes().values()
     return {fix.id: {audit.judge(fix, run, versions).verdict for run in runs} for fix in fixes}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 
-from .. import audit, recipe
+from .. import audit, projects, recipe
 from ..audit import DEPENDS, EXPOSED, Finding, Job, versions
 from ..engine import registry
 from ..recipe.settings import FORMS, Unreadable
@@ -40,7 +40,8 @@ def _read_jobs(arguments: Namespace) -> list[Job]:
         versions.check_release(arguments.release)
     given = {CORE: arguments.release, TE: arguments.transformer_engine}
     jobs = []
-    for each in recipe.read(arguments.path, arguments.flags, arguments.trainer):
+    release = arguments.release or projects.version(CORE)
+    for each in recipe.read(arguments.path, arguments.flags, arguments.trainer, release):
         chosen, remarks = versions.choose(each.source.versions, given)
         jobs.append(Job(each._replace(remarks=[*remarks, *each.remarks]), chosen))
     return jobs

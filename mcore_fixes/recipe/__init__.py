@@ -10,11 +10,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
+from ..triggers import CORE
 from . import aliases, flags, inputs, interpolation, trainers
 from .aliases import NOT_UNDERSTOOD
 from .candidates import Candidates, Form
 from .derived import add_derived
-from .settings import DEFAULTS, FALSE, FORMS, NOTHING, Settings, Unreadable
+from .settings import DEFAULTS, FALSE, FORMS, NOTHING, Settings, Unreadable, in_release
 from .trainers import Trainer
 
 # Megatron-Bridge's dataset has these too, with values that say nothing of the job.
@@ -35,8 +36,16 @@ class Recipe(NamedTuple):
     remarks: list[str]
 
 
-def read(path: Path | None, typed: Sequence[str] = (), trainer: str | None = None) -> list[Recipe]:
-    """The jobs in a file or folder, or in the typed flags. With both, the flags add to the file."""
+def read(
+    path: Path | None,
+    typed: Sequence[str] = (),
+    trainer: str | None = None,
+    release: str | None = None,
+) -> list[Recipe]:
+    """The jobs in a file or folder, or in the typed flags. With both, the flags add to the file.
+
+    A job that does not name its megatron-core takes the defaults of `release`.
+    """
     if path is None:
         jobs, added = [flags.read_typed(typed)], {}
     else:
@@ -51,7 +60,8 @@ def read(path: Path | None, typed: Sequence[str] = (), trainer: str | None = Non
             raise Unreadable(f"{profile.switch} is false, so this job does not train with Megatron")
         if not _gather(likely, profile).keys() & DEFAULTS.keys():
             continue
-        certain, assumed = _complete(job, profile, added), _complete(likely, profile, added)
+        core = job.versions.get(CORE) or release
+        certain, assumed = (_complete(each, profile, added, core) for each in (job, likely))
         remarks = [*job.remarks, _describe_defaults(job, profile), profile.remark]
         if certain != assumed:
             remarks.append(FALLBACKS)
@@ -68,8 +78,10 @@ def read(path: Path | None, typed: Sequence[str] = (), trainer: str | None = Non
     return recipes
 
 
-def _complete(job: Candidates, trainer: Trainer, added: Settings) -> Settings:
-    found = {**(trainer.defaults if _takes_defaults(job) else {}), **_gather(job, trainer), **added}
+def _complete(job: Candidates, trainer: Trainer, added: Settings, release: str | None) -> Settings:
+    defaults = trainer.defaults if _takes_defaults(job) else {}
+    left_out = _translate_all(job.left_out, list(job.left_out))
+    found = {**in_release({**defaults, **left_out}, release), **_gather(job, trainer), **added}
     if trainer.adjust:
         trainer.adjust(found)
     if trainer is not trainers.OTHER:
@@ -109,7 +121,7 @@ def _gather(job: Candidates, trainer: Trainer) -> Settings:
     for section in trainer.overriding:
         keys = [key for key in by_section.get(section, []) if texts[key].lower() not in NOTHING]
         found.update(_translate_all(texts, keys))
-    return {**_translate_all(job.left_out, list(job.left_out)), **found}
+    return found
 
 
 def _translate_all(texts: dict[str, str], keys: list[str]) -> Settings:

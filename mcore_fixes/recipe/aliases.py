@@ -41,7 +41,9 @@ ALIASES = {
     "use_custom_fsdp": "use_megatron_fsdp",
 }
 OPPOSITES = {
+    "disable_moe_grouped_gemm": "moe_grouped_gemm",
     "load_optim": "no_load_optim",
+    "no_moe_grouped_gemm": "moe_grouped_gemm",
     **{s.negated_by[2:].replace("-", "_"): name for name, s in KNOWN.items() if s.negated_by},
 }
 

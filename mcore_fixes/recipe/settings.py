@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Callable, NamedTuple
 
+from ..fix import Releases
 from ..triggers import Settings as Settings
 
 FORMS = (
@@ -145,6 +146,7 @@ _WITH_DEFAULT = {
     ),
 }
 DEFAULTS = {name: each.default for name, each in _WITH_DEFAULT.items()}
+_LATER_DEFAULTS = {"moe_grouped_gemm": (Releases("0.21"), True)}
 KNOWN = {
     **_WITH_DEFAULT,
     # These have no default that all releases share.
@@ -167,3 +169,13 @@ KNOWN = {
     "precision": Setting(parse_precision),
     "world_size": Setting(parse_size),
 }
+
+
+def in_release(defaults: Settings, release: str | None) -> Settings:
+    """Those of Megatron's defaults, as that release of megatron-core has them."""
+    changed = {
+        name: value
+        for name, (releases, value) in _LATER_DEFAULTS.items()
+        if name in defaults and release and releases.include(release)
+    }
+    return {**defaults, **changed}

@@ -6,9 +6,9 @@ import io
 
 import pytest
 
-from mcore_fixes import recipe
+from mcore_fixes import projects, recipe
 from mcore_fixes.recipe import aliases
-from mcore_fixes.recipe.settings import DEFAULTS, KNOWN, parse_bool
+from mcore_fixes.recipe.settings import DEFAULTS, KNOWN, in_release, parse_bool
 
 arguments = pytest.importorskip("megatron.training.arguments")
 PARSER = argparse.ArgumentParser()
@@ -24,8 +24,9 @@ def as_audit_reads(name, value):
 
 def test_every_default_is_megatrons():
     assert DEFAULTS.keys() - {action.dest for action in ACTIONS} == WITHOUT_FLAG
+    defaults = in_release(DEFAULTS, projects.version("megatron-core"))
     for name in DEFAULTS.keys() - WITHOUT_FLAG:
-        assert as_audit_reads(name, PARSER.get_default(name)) == (DEFAULTS[name] or None), name
+        assert as_audit_reads(name, PARSER.get_default(name)) == (defaults[name] or None), name
 
 
 def test_every_flag_and_choice_is_read_as_megatron_reads_it():

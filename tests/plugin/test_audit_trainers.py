@@ -83,6 +83,20 @@ def test_command(command, trainer, right):
         assert_settings(job, trainer, **right)
 
 
+@pytest.mark.parametrize(
+    "release, flag, is_grouped",
+    [
+        ("0.20", "--bf16", False),
+        ("0.21", "--bf16", True),
+        ("0.21", "--no-moe-grouped-gemm", False),
+        ("0.21", "--disable-moe-grouped-gemm", False),
+    ],
+)
+def test_a_default_follows_the_release(release, flag, is_grouped):
+    [job] = recipe.read(None, ["--num-experts", "8", flag], release=release)
+    assert_settings(job, "megatron-lm", moe_grouped_gemm=is_grouped)
+
+
 def test_the_trainer_can_be_named():
     [slime], [other] = (
         recipe.read(None, ["--num-experts", "8"], name) for name in ("slime", "other")
