@@ -107,7 +107,8 @@ def _compare_gradients(step: Step, reference: Step, earlier: Noise | None) -> Co
             deviations[tensor.name] = vectors.compare(
                 tensor.gradient or [], other.gradient or [], floor
             )
-            if not noise.is_exact and other.gradient_squares < floor**2:
+            is_small = other.gradient_squares < floor**2
+            if not noise.is_exact and is_small and deviations[tensor.name].distance:
                 small.add(tensor.name)
     noise.measure(deviations)
     hidden = {name for name, each in deviations.items() if noise.hides(name, each)}

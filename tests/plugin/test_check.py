@@ -56,6 +56,14 @@ def kinds(result):
     return [(each["kind"], each["tensor"], each["step"]) for each in result["findings"]]
 
 
+@pytest.mark.parametrize("noise, unchecked", [(0, []), (0.001, [ODD])])
+def test_rounding_hides_a_tiny_gradient_unless_it_is_the_same(noise, unchecked, tmp_path, check):
+    reference = record(tmp_path / "reference", scaling(0.01), precision="bf16")
+    run = record(tmp_path / "run", scaling(0.01, noise=noise), precision="bf16")
+    status, result = check(run, reference)
+    assert (status, [each["tensor"] for each in result["not_checked"]]) == (0, unchecked)
+
+
 def test_a_right_run_passes_and_is_told_what_one_run_cannot_show(tmp_path, check):
     status, result = check(record(tmp_path))
     assert (status, result["ok"], result["findings"], result["not_checked"]) == (0, True, [], [])
