@@ -33,7 +33,7 @@ def choose(stated: dict[str, str], given: Versions) -> tuple[Versions, list[str]
     """The versions, and what a person should know of the choice."""
     versions, remarks = {}, []
     for project, option in OPTIONS.items():
-        named, typed = _if_valid(stated.get(project)), given[project]
+        named, typed = stated.get(project), given[project]
         versions[project] = named or typed or projects.version(project)
         if named and typed and projects.minor(named) != projects.minor(typed):
             remarks.append(
@@ -50,10 +50,3 @@ def choose(stated: dict[str, str], given: Versions) -> tuple[Versions, list[str]
     if projects.is_untested(CORE, versions[CORE]):
         remarks.append(f"{CORE} {versions[CORE]} was not measured, and may have other bugs.")
     return versions, remarks
-
-
-def _if_valid(version: str | None) -> str | None:
-    try:
-        return version and str(projects.parse(version))
-    except ValueError:
-        return None

@@ -7,6 +7,7 @@ import mmap
 import re
 from typing import Callable, Iterator, NamedTuple, Union
 
+from .. import projects
 from ..triggers import CORE, TE
 from .candidates import UNKNOWN, Candidates, Form
 from .settings import DEFAULTS
@@ -149,8 +150,17 @@ def read(content: Content) -> list[Candidates]:
         if plugin_line := PLUGIN_LINE.search(line):
             job.plugin_line = plugin_line[0]
             job.versions.update(re.findall(rf"({CORE}|{TE}) {VERSION}", line))
+        job.versions = {name: each for name, each in job.versions.items() if _is_version(each)}
         jobs.append(job)
     return jobs
+
+
+def _is_version(text: str) -> bool:
+    try:
+        projects.parse(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _find_all(content: Content, words: bytes) -> Iterator[int]:
