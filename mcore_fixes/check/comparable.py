@@ -22,7 +22,9 @@ def pair_steps(steps: list[Step], references: list[Step]) -> list[tuple[Step, St
     is_one_to_one = (
         len({s.id for s, _ in by_batch}) == len({r.id for _, r in by_batch}) == len(by_batch)
     )
-    pairs = by_batch if by_batch and is_one_to_one and not same_in_both else by_number
+    # With the same weights at the same number, it is the data that has started anew.
+    counts_anew = not same_in_both and not (by_number and _start_alike(*by_number[0]))
+    pairs = by_batch if by_batch and is_one_to_one and counts_anew else by_number
     if not pairs:
         numbers = ",".join(str(step.id.number) for step in steps)
         raise CannotJudge(
@@ -56,6 +58,11 @@ def require_same_start(step: Step, reference: Step) -> None:
     )
 
 
+def _start_alike(step: Step, reference: Step) -> bool:
+    pairs = pair_tensors(step, reference)
+    return not any(other and _have_other_weights(tensor, other) for tensor, other in pairs)
+
+
 def _have_other_weights(tensor: Whole, other: Whole) -> bool:
     if tensor.weights is None or other.weights is None:
         return False
@@ -68,7 +75,8 @@ def require_same_inputs(step: Step, reference: Step) -> None:
         if step.batch[name] != reference.batch[name]:
             raise CannotJudge(
                 f"The runs have different batches at step {step.id.number}. Give both the same "
-                "data, seed, sequence length and --global-batch-size, and pad them alike."
+                "data, seed, sequence length and --global-batch-size, and pad them alike. A "
+                "resumed run has to resume its data loader too."
             )
     if not (step.dropout or reference.dropout):
         return

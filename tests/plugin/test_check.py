@@ -207,6 +207,24 @@ def test_runs_that_cannot_be_compared(tmp_path, check, difference, way_out):
     assert way_out in result["cannot_judge"][0]
 
 
+def test_a_resumed_run_that_reads_its_data_from_the_start_is_told_so(tmp_path, check):
+    reference = record(tmp_path / "reference", steps=(1, 2, 3))
+    first_batch = records.make_header([], step=1).batch
+    status, result = check(record(tmp_path / "run", steps=[3], batch=first_batch), reference)
+    assert status == 2 and "resume its data loader" in result["cannot_judge"][0]
+
+
+def test_a_resumed_run_that_counts_its_steps_anew_is_paired_by_batch(tmp_path, check):
+    def third_step(held, step, rank):
+        return records.replicated(held.shard.name, rank, step=3)
+
+    reference = record(tmp_path / "reference", steps=(1, 2, 3))
+    third_batch = records.make_header([], step=3).batch
+    assert (
+        check(record(tmp_path / "run", third_step, steps=[1], batch=third_batch), reference)[0] == 0
+    )
+
+
 def sealed(content):
     return content + zlib.crc32(content).to_bytes(4, "little")
 
