@@ -84,6 +84,8 @@ def train(run):
     )
     nl.NeMoLogger(explicit_log_dir=run.folder, update_logger_directory=False).setup(trainer)
     data = MockDataModule(16, tokenizer, micro_batch_size=2, global_batch_size=4, num_workers=0)
+    if run.load:  # NeMo's mock data, unlike its real data, keeps no place in a checkpoint
+        data.data_sampler.init_consumed_samples = 2 * data.global_batch_size
     second_step = min(Path(run.load).rglob("step=1*")) if run.load else None
     trainer.fit(model, data, ckpt_path=second_step)
 
