@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 
+from .case import CONFIG_DEFAULTS, Case
 from .options import case_of
 
 MOST_RANKS = 8
@@ -78,4 +79,14 @@ def _fits(name: str) -> bool:
         expert_ranks = expert_tp * sizes.get("expert_model_parallel_size", 1)
         if layout.world_size % (expert_ranks * sizes.get("pipeline_model_parallel_size", 1)):
             return False
+        if sizes.get("cp_comm_type") == "a2a" and not _can_exchange_heads(layout):
+            return False
     return case.world_size <= MOST_RANKS
+
+
+def _can_exchange_heads(case: Case) -> bool:
+    """Transformer Engine needs an even number of query groups on a rank, which CP divides."""
+    sizes = {**CONFIG_DEFAULTS, **case.config}
+    groups = sizes.get("num_query_groups", sizes["num_attention_heads"])
+    tp, cp = sizes.get("tensor_model_parallel_size", 1), sizes.get("context_parallel_size", 1)
+    return bool(groups % (tp * 2) == 0 and groups % (tp * cp) == 0)
