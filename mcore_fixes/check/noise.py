@@ -87,7 +87,10 @@ class Noise:
         own_scatter = found.scatter / max(found.scale, 1)
         scatter = max(own_scatter, self._usual(name).scatter, self._from_rerouting(name) / 2)
         allowed = max(LEAST_SCALE_ERRORS[self.precision], SCALE_OVER_SCATTER * scatter)
-        return allowed if self.is_first else 2 * allowed  # by then the weights have parted too
+        # Later the weights have parted too. And where rounding is magnified throughout the model,
+        # a few tokens can carry most of a gradient, so that their rounding scales it.
+        is_calm = self.is_first and self.median.scatter <= SUSPICIOUS_MEDIANS[self.precision]
+        return allowed if is_calm else 2 * allowed
 
     def _usual(self, name: str) -> Deviation:
         return max(self.median, self.experts_median) if EXPERT.match(name) else self.median

@@ -148,6 +148,17 @@ def test_noise_that_would_hide_a_bug_is_no_all_clear(tmp_path, check, noise):
     assert status == 2 and "in fp32" in text
 
 
+@pytest.mark.parametrize(
+    "noise, factor, status", [(0.02, 0.7, 1), (0.17, 0.7, 2), (0.1, 0.8, 2), (0.17, 0.25, 1)]
+)
+def test_where_all_gradients_scatter_a_scale_must_be_further_off(
+    tmp_path, check, noise, factor, status
+):
+    """A right hybrid model in bf16 scatters by 17%, and has one gradient at 0.69 of one rank's."""
+    run = record(tmp_path / "run", scaling(factor, noise=noise), precision="bf16")
+    assert check(run, record(tmp_path / "reference", precision="bf16"))[0] == status
+
+
 def test_sixty_one_layers_make_one_line(tmp_path, check):
     run = record(tmp_path / "run", scaling(0.5, LAYERS[::2]), LAYERS)
     status, text = check(run, record(tmp_path / "reference", names=LAYERS), as_json=False)
@@ -172,7 +183,7 @@ def test_clipping_by_a_noisy_norm_is_no_wrong_update(tmp_path, check):
 
     def change(size, update_scale):
         def changed(held, step, rank):
-            scale, scatter = (size, size / 4) if held.shard.name == ODD else (1, 0.07)
+            scale, scatter = (size, size / 4) if held.shard.name == ODD else (1, 0.055)
             noise = records.unit_vector(f"noise {held.shard.name} {size} {step}", 128)
             gradient = [scale * g + scatter * n for g, n in zip(held.gradient, noise)]
             held = with_gradient(held, gradient)
