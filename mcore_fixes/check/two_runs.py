@@ -158,7 +158,8 @@ def _judge_updates(this: Compared, so_far: list[Compared]) -> Iterator[Finding]:
         else:
             scatter = max(found.scatter / max(found.scale, 1), of_gradient)
             allowed = max(least_scale_error, SCALE_OVER_SCATTER * scatter)
-            if tensor.name in so_far[0].hidden:
+            with_gradient = _select_with_gradient(tensor.name, so_far)
+            if with_gradient and tensor.name in with_gradient[0].hidden:
                 continue
             is_wrong = size >= FEWEST_VALUES and abs(found.scale - 1) > allowed
             # A third of a QKV bias has a gradient that is all rounding, so we leave vectors out.
@@ -167,6 +168,11 @@ def _judge_updates(this: Compared, so_far: list[Compared]) -> Iterator[Finding]:
                 is_wrong |= found.distance > tolerance + from_flipped_signs
         if is_wrong:
             yield _finding(this, tensor.name, UPDATE, found)
+
+
+def _select_with_gradient(name: str, steps: list[Compared]) -> list[Compared]:
+    """An expert may get its first token at a later step, and then in one of the runs only."""
+    return [each for each in steps if name in each.deviations]
 
 
 def _compare_norms(this: Compared) -> float:
@@ -209,6 +215,7 @@ def _list_unchecked(compared: list[Compared]) -> Iterator[NotChecked]:
         elif tensor.gradient and not (tensor.update and partner and partner.update):
             reason = "Their updates were not recorded: the optimizer keeps their main weights."
             yield NotChecked(model, tensor.name, reason)
-        if all(tensor.name in each.hidden for each in compared):
+        with_gradient = _select_with_gradient(tensor.name, compared)
+        if with_gradient and all(tensor.name in each.hidden for each in with_gradient):
             reason = "Rounding moves their gradients so far that it would hide an error of 25%."
             yield NotChecked(model, tensor.name, reason)

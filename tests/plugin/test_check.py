@@ -197,6 +197,30 @@ def test_clipping_by_a_noisy_norm_is_no_wrong_update(tmp_path, check):
         assert bool(check(run, reference)[1]["findings"]) == is_wrong
 
 
+def test_an_expert_whose_first_token_comes_in_one_run_only_is_not_checked(tmp_path, check):
+    """Rounding rerouted that token. Adam takes a whole step where the reference only decays."""
+    expert = "decoder.layers.0.mlp.experts.2.linear_fc1.weight"
+
+    def change(first_step_with_a_token):
+        def changed(held, step, rank):
+            if held.shard.name != expert:
+                return held
+            if step == first_step_with_a_token:
+                return with_gradient(held, [0.02 * each for each in held.gradient])
+            idle = with_gradient(held, [0.0] * 128)
+            return idle._replace(update=[each / 50 for each in held.update])
+
+        return changed
+
+    fields = {"names": [*FEW, expert], "precision": "bf16"}
+    routing = {"decoder.layers.0.mlp.router.weight": [50, 50, 0]}
+    run = record(tmp_path / "run", change(2), routing=routing, **fields)
+    reference = record(tmp_path / "reference", change(None), routing=routing, **fields)
+    status, result = check(run, reference)
+    assert (status, kinds(result)) == (0, [])
+    assert expert in [each["tensor"] for each in result["not_checked"]]
+
+
 def other_weights(held, step, rank):
     return held._replace(weights=held.weights[::-1])
 
