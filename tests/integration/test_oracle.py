@@ -15,7 +15,7 @@ TE_IN_CI = [
     "te+sp+pp+swiglu+rmsnorm+fused-wgrad",
     "cp+moe+mtp+untied+uneven+empty+defer",
     "grouped+sp+ep+etp1+alltoall+biases",
-    "bf16+grouped+sp+ep+etp1+alltoall+mla",
+    "bf16+grouped+sp+ep+etp1+alltoall+mla+all-experts",
 ]
 NEEDS = {**LOCAL_SPEC, **WITH_TE}
 BEYOND = pytest.mark.beyond_ci

@@ -28,6 +28,7 @@ OPTIONS: dict[str, Mapping[str, object]] = {
     "etp1": {**_MOE, "expert_tensor_parallel_size": 1},
     "etp2": {**_MOE, "expert_tensor_parallel_size": 2},
     "alltoall": {**_MOE, "moe_token_dispatcher_type": "alltoall"},
+    "all-experts": {**_MOE, "moe_router_topk": 4},  # so that rounding reroutes no token
     "z-loss": {**_MOE, "moe_z_loss_coeff": 0.1},
     "seq-aux": {**_MOE, "moe_router_load_balancing_type": "seq_aux_loss"},
     "global-aux": {**_MOE, "moe_router_load_balancing_type": "global_aux_loss"},
