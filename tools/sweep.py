@@ -145,6 +145,8 @@ def main() -> int:
                 print("  by default:", by_default["kind"], *by_default["suspects"])
             if found["kind"] in FAILURES:
                 failures.append(name)
+            elif found["kind"] == "refused":
+                continue
             elif false := false_triggers(name, found["hits"], release.version, te):
                 kinds["with opt-in fixes"]["with a false trigger"] += 1
                 print("  with a false trigger:", *false)

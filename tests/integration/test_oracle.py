@@ -17,6 +17,8 @@ TE_IN_CI = [
     "grouped+sp+ep+etp1+alltoall+biases",
     "bf16+grouped+sp+ep+etp1+alltoall+mla+all-experts",
 ]
+# 0.14 has no attention sinks or hybrid layers, and refuses experts with biases.
+TE_ON_0_14 = [name for name in WITH_TE if not {"sinks", "hybrid", "biases"} & {*name.split("+")}]
 NEEDS = {**LOCAL_SPEC, **WITH_TE}
 BEYOND = pytest.mark.beyond_ci
 # The experts gain or lose an optimizer of their own.
@@ -36,7 +38,7 @@ def setup_for(version, te=None):
         ("0.16.1", "2.16.1", TE_IN_CI),
         pytest.param("0.16.1", None, sorted({*LOCAL_SPEC} - {*LOCAL_IN_CI}), marks=BEYOND),
         pytest.param("0.16.1", "2.16.1", sorted({*WITH_TE} - {*TE_IN_CI}), marks=BEYOND),
-        pytest.param("0.14.0", "2.8.0", [n for n in WITH_TE if "sinks" not in n], marks=BEYOND),
+        pytest.param("0.14.0", "2.8.0", TE_ON_0_14, marks=BEYOND),
         pytest.param("0.21.0", None, list(LOCAL_SPEC), marks=BEYOND),
         pytest.param("0.21.0", "2.21.0", list(WITH_TE), marks=BEYOND),
     ],
