@@ -42,6 +42,9 @@ WITH_TE: dict[str, list[str]] = {
     "tp+hybrid": ["gdn-norm-gradient"],
     "te+bf16+sp+pp": [],
     "te+bf16+cp+dp+dist-opt": [],
-    "bf16+grouped+sp+ep+etp1+alltoall+mla+all-experts": ["expert-grad-norm", "duplicated-linear-norm"],
+    "bf16+grouped+sp+ep+etp1+alltoall+mla+all-experts": [
+        "expert-grad-norm",
+        "duplicated-linear-norm",
+    ],
     "tf32+grouped+sp+etp1": ["expert-grad-group", "expert-grad-norm"],
 }
