@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 
-from .case import CONFIG_DEFAULTS, Case
+from .case import Case
 from .options import case_of
 
 MOST_RANKS = 8
@@ -86,7 +86,7 @@ def _fits(name: str) -> bool:
 
 def _can_exchange_heads(case: Case) -> bool:
     """Transformer Engine needs an even number of query groups on a rank, which CP divides."""
-    sizes = {**CONFIG_DEFAULTS, **case.config}
+    sizes = case.as_arguments()
     groups = sizes.get("num_query_groups", sizes["num_attention_heads"])
     tp, cp = sizes.get("tensor_model_parallel_size", 1), sizes.get("context_parallel_size", 1)
     return bool(groups % (tp * 2) == 0 and groups % (tp * cp) == 0)
