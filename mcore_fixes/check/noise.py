@@ -87,8 +87,9 @@ class Noise:
         own_scatter = found.scatter / max(found.scale, 1)
         scatter = max(own_scatter, self._usual(name).scatter, self._from_rerouting(name) / 2)
         allowed = max(LEAST_SCALE_ERRORS[self.precision], SCALE_OVER_SCATTER * scatter)
-        # Later the weights have parted too. And where rounding is magnified throughout the model,
-        # a few tokens can carry most of a gradient, so that their rounding scales it.
+        # The margin doubles after the first step, since the two runs' weights then differ too.
+        # It also doubles if most gradients scatter widely. A few tokens can then carry most of
+        # a gradient, and their rounding changes its scale.
         is_calm = self.is_first and self.median.scatter <= SUSPICIOUS_MEDIANS[self.precision]
         return allowed if is_calm else 2 * allowed
 
