@@ -44,9 +44,12 @@ def wrap(original: Function) -> Function:
     def step_function(*args: Any, **kwargs: Any) -> Any:
         note_entered(__name__)
         step = Step(original, Arguments(names, args, kwargs))
-        _intercept_loss(step.arguments, partial(correct_loss, step))
+        # The new loss function refers to `step`. If `step` held it in turn, that cycle would keep
+        # the microbatch's activations until Python's collector runs, which --manual-gc turns off.
+        intercepted = Arguments(names, args, kwargs)
+        _intercept_loss(intercepted, partial(correct_loss, step))
         with loss_scale.correcting(step):
-            return step.arguments.pass_to(original)
+            return intercepted.pass_to(original)
 
     return step_function
 
