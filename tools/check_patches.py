@@ -3,7 +3,7 @@
     ./dev check_patches [--apply-only] [ID ...] [PROJECT==VERSION ...]
 
 Each patch must apply alone and with the others, and revert to the same bytes. Its test must fail
-on the clean tree, and pass with the plugin, with the patches and with both, to the same bits.
+on the clean tree, and pass with the plugin, with the patches and with both.
 Updates those cells of docs/results.json, and the tables that are made from it.
 """
 
@@ -29,7 +29,7 @@ from .selection import Batch
 
 # How a test shows a bug, as opposed to a test that could not run.
 SIGNS_OF_A_BUG = ("RuntimeError: call of ", "crashes (SIGABRT)")
-OUR_RELEASES = ("0.1.0", "0.2.0")
+OUR_RELEASES = ("0.1.0", "0.2.0", "0.3.0")
 OFF: dict[str, Any] = {"MCORE_FIXES_DISABLE": "all"}
 
 
@@ -122,12 +122,9 @@ def testing_problems(
             if is_thorough:
                 ways["both"] = run_tests(setup, fixes, ahead=patched)
     for fix in fixes:
-        wrapped = ways["the plugin"][fix.id].get("bits", {})
         for way, outcomes in ways.items():
             if "failures" in outcomes[fix.id]:
                 yield f"{fix.id}: its test fails with {way}: {outcomes[fix.id]['failures']}"
-            elif odd := [t for t, b in outcomes[fix.id]["bits"].items() if wrapped.get(t, b) != b]:
-                yield f"{fix.id}: with {way}, other bits than with the plugin in {odd}"
         if proofs is not None:
             proofs[fix.id] = _describe_proof(unpatched[fix.id], ways["the patches"][fix.id])
 

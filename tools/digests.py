@@ -1,7 +1,7 @@
 """A pytest plugin that keeps a digest of all the values that each test compares.
 
-Two runs of a test have the same digest only if they compared the same bits. That is how a wrapper
-and its patch are held to the same results, also where the test itself has a tolerance.
+Two runs of a test have the same digest only if they compared the same bits. That is how a run that
+was right is held to its bits under the plugin, also where the test itself has a tolerance.
 """
 
 from __future__ import annotations
@@ -33,9 +33,7 @@ class Digests:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_assertrepr_compare(self, op: str, left: object, right: object) -> None:
-        # A plugin and a patch word their errors differently, so only the part that is asked for.
-        is_search_in_text = op in ("in", "not in") and isinstance(right, str)
-        self._note([left] if is_search_in_text else [left, right])
+        self._note([left, right])
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None, Any, None]:

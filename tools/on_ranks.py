@@ -88,7 +88,7 @@ def summarize(results: list[Result]) -> dict[str, Any]:
     bits = {test: " ".join(rank.get(test) or "-" for rank in by_rank) for test in tests}
     empty = [test for test in tests if not any(rank.get(test) for rank in by_rank)]
     if empty:
-        return {"failures": [f"no value was compared, so its bits prove nothing: {empty}"]}
+        return {"failures": [f"no value was compared: {empty}"]}
     return {**results[0].content, "bits": bits}
 
 
