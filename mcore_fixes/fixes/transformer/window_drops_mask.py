@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import never_raises, should_fix, should_fix_uncounted
+from ...engine.gate import never_raises, should_fix, should_fix_uncounted, warn_left_alone
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments
 from .._upstream import MEGATRON_LM
@@ -24,6 +24,11 @@ SOFTMAX = "megatron.core.fusions.fused_softmax:FusedScaleMaskSoftmax"
 MESSAGE = (
     "The fused softmax kernel ignores the sliding window. The fix uses the unfused softmax in "
     "layers that have a window."
+)
+OTHER_MASK = (
+    "A layer with a sliding window drops its attention mask. That mask is not four-dimensional, so "
+    "the fix cannot tell what it hides, and leaves it dropped. That is right if it only marks "
+    "padding at the end of each row. Otherwise pass a [batch, 1, query, key] mask."
 )
 
 
@@ -58,6 +63,9 @@ def _join_masks(scores: Tensor, mask: Tensor | None, window_size: tuple[int, int
     from megatron.core.transformer.utils import get_sliding_window_causal_mask
 
     if mask is None:
+        return None
+    if mask.dim() != 4:  # such as verl's [batch, sequence], which is True for the real tokens
+        warn_left_alone(ID, OTHER_MASK)
         return None
     if mask.dtype != torch.bool or torch.broadcast_shapes(mask.shape, scores.shape) != scores.shape:
         raise ValueError("the mask is not a boolean one for these scores")

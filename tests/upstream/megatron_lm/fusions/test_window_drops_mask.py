@@ -47,6 +47,12 @@ def test_both_masks_hold(kind, window):
     assert softmax.window_size == (window, 0)
 
 
+def test_a_mask_of_the_real_tokens_is_not_taken_for_one_that_hides():
+    scores, is_real = make_scores().cuda(), torch.ones(1, LENGTH, dtype=torch.bool).cuda()
+    found = make_softmax(4, is_fused=False)(scores.clone(), is_real)
+    torch.testing.assert_close(found, plain_softmax(scores, (DISTANCE > 4) | (DISTANCE < 0)))
+
+
 def test_the_window_holds_with_the_fused_softmax_on(monkeypatch):
     """The kernel, which may not be installed, knows only the causal mask."""
     monkeypatch.setattr(
