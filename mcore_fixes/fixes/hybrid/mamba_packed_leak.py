@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ...engine.gate import never_raises, should_fix
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
@@ -27,15 +27,6 @@ MESSAGE = (
 )
 
 
-class Derived(NamedTuple):
-    boundaries: Tensor
-    version: int  # of `boundaries`, which a trainer may refill in place
-    seq_idx: Tensor
-
-
-_latest: Derived | None = None  # which the other layers of a microbatch use again
-
-
 def wrap(original: Function) -> Function:
     def _ssm_training(self: object, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(("zxBCdt", "packed_seq_params"), args, kwargs)
@@ -44,7 +35,7 @@ def wrap(original: Function) -> Function:
         if boundaries is not None and should_fix(ID, MESSAGE):
             packing = arguments["packed_seq_params"] = copy.copy(packing)
             # After the exchanges of SP and CP, the input is the whole row.
-            packing.seq_idx = _get_seq_idx(boundaries, len(arguments.get("zxBCdt")))
+            packing.seq_idx = _derive_seq_idx(boundaries, len(arguments.get("zxBCdt")))
         return arguments.pass_to(partial(original, self))
 
     return _ssm_training
@@ -56,26 +47,7 @@ def _find_unheeded_boundaries(packing: PackedSeqParams | None) -> Tensor | None:
         return None
     padded = packing.cu_seqlens_q_padded
     boundaries = packing.cu_seqlens_q if padded is None else padded
-    has_several_documents = boundaries is not None and boundaries.dim() == 1 and len(boundaries) > 2
-    return boundaries if has_several_documents else None
-
-
-def _get_seq_idx(boundaries: Tensor, length: int) -> Tensor:
-    import torch
-
-    global _latest
-    # A graph has to hold the computation, and an inference tensor has no version.
-    is_capturing = boundaries.is_cuda and torch.cuda.is_current_stream_capturing()
-    if torch.compiler.is_compiling() or is_capturing or torch.is_inference_mode_enabled():
-        return _derive_seq_idx(boundaries, length)
-    if not (
-        _latest
-        and _latest.boundaries is boundaries
-        and _latest.version == boundaries._version
-        and _latest.seq_idx.size(1) == length
-    ):
-        _latest = Derived(boundaries, boundaries._version, _derive_seq_idx(boundaries, length))
-    return _latest.seq_idx
+    return None if boundaries is None or boundaries.numel() <= 2 else boundaries.flatten()
 
 
 def _derive_seq_idx(boundaries: Tensor, length: int) -> Tensor:

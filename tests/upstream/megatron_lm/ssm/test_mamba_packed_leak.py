@@ -97,5 +97,16 @@ def test_each_document_gives_what_it_gives_alone(mixer, real, padded, total_toke
 def test_boundaries_that_are_refilled_in_place(mixer):
     packing = PackedSeqParams(qkv_format='thd', cu_seqlens_q=boundaries([0, 5, 12]))
     assert_as_one_by_one(mixer, packing, [5, 7])
-    packing.cu_seqlens_q[1] = 8
+    packing.cu_seqlens_q.data[1] = 8  # As a broadcast does, this leaves the tensor's version alone.
     assert_as_one_by_one(mixer, packing, [8, 4])
+
+
+def test_boundaries_that_were_made_in_inference_mode(mixer):
+    with torch.inference_mode():
+        packing = PackedSeqParams(qkv_format='thd', cu_seqlens_q=boundaries([0, 5, 12]))
+    assert_as_one_by_one(mixer, packing, [5, 7])
+
+
+def test_boundaries_with_a_batch_dimension(mixer):
+    packing = PackedSeqParams(qkv_format='thd', cu_seqlens_q=boundaries([[0, 5, 12]]))
+    assert_as_one_by_one(mixer, packing, [5, 7])
