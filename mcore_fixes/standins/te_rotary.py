@@ -33,10 +33,7 @@ def rotate(
     if cu_seqlens is None:
         angles = freqs[: len(t)]
     else:
-        documents = [freqs[:length, 0].chunk(2 * cp_size) for length in cu_seqlens.diff().tolist()]
-        if cp_size > 1:
-            documents = [(chunks[cp_rank], chunks[-1 - cp_rank]) for chunks in documents]
-        angles = torch.cat([chunk for chunks in documents for chunk in chunks])
+        angles = freqs[_find_positions(len(t), cu_seqlens, cp_size, cp_rank), 0]
     x, rest = t[..., : angles.size(-1)].float(), t[..., angles.size(-1) :]
     if interleaved:
         turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
@@ -44,3 +41,13 @@ def rotate(
         first, second = x.chunk(2, -1)
         turned = torch.cat([-second, first], -1)
     return torch.cat([(x * angles.cos() + turned * angles.sin()).to(t.dtype), rest], -1)
+
+
+def _find_positions(tokens: int, cu_seqlens: Tensor, cp_size: int, cp_rank: int) -> Tensor:
+    """Within each token's document, with no read on the host. Trailing padding gets position 0."""
+    bounds = cu_seqlens // cp_size
+    token = torch.arange(tokens, device=cu_seqlens.device)[:, None]
+    within, lengths = token - bounds[:-1], bounds.diff()
+    chunks_skipped = torch.where(2 * within < lengths, cp_rank, 2 * cp_size - 2 - cp_rank)
+    positions = within + chunks_skipped * (lengths // 2)
+    return (positions * ((within >= 0) & (within < lengths))).sum(1)

@@ -2,20 +2,50 @@
 
 from __future__ import annotations
 
-import copy
+import importlib
+import warnings
 from typing import TYPE_CHECKING
 
+from ...fix import Function
+from .._backends import ProbeGroup
+from .._calls import parameter_names, replacing_attribute
 from .._upstream import ROPE_UTILS
 
 if TYPE_CHECKING:
-    from megatron.core.transformer import TransformerConfig
+    from torch import Tensor
 
 APPLY_ROPE = f"{ROPE_UTILS}:apply_rotary_pos_emb(t, freqs, config, cu_seqlens)"
 PARAMETERS = ("t", "freqs", "config", "cu_seqlens", "mscale", "cp_group")
 
 
-def without_fusion(config: TransformerConfig) -> TransformerConfig:
-    """A copy, so that other calls keep the fused kernel."""
-    unfused = copy.copy(config)
-    unfused.apply_rope_fusion = False
-    return unfused
+def comes_back_unchanged(
+    apply: Function, is_packed: bool, mscale: float = 1.0, **settings: object
+) -> bool:
+    """For a probe: whether `apply` hands a call to the fused kernel just as it came.
+
+    The kernel here returns its input, unless it is told to interleave, or gets another table.
+    """
+    import torch
+
+    from megatron.core.transformer import TransformerConfig
+
+    t = torch.arange(8.0, device="cpu").view((2, 1, 4) if is_packed else (2, 1, 1, 4))
+    table = torch.ones(2, 1, 1, 4, device="cpu")
+
+    def kernel(t: Tensor, *others: object, interleaved: bool = False, **more: object) -> Tensor:
+        has_the_table = any(each is table for each in (*others, *more.values()))
+        return t if has_the_table and not interleaved else -t
+
+    config = TransformerConfig(num_layers=1, hidden_size=4, num_attention_heads=1)
+    vars(config).update(apply_rope_fusion=True, **settings)
+    options: dict[str, object] = {} if mscale == 1 else {"mscale": mscale}
+    if is_packed:
+        options["cu_seqlens"] = torch.tensor([0, 1, 2], dtype=torch.int, device="cpu")
+    rope_utils = importlib.import_module(ROPE_UTILS)
+    if "cp_group" in parameter_names(rope_utils.apply_rotary_pos_emb, "apply_rotary_pos_emb"):
+        options["cp_group"] = ProbeGroup(1)
+    packed_kernel = replacing_attribute(rope_utils, "fused_apply_rotary_pos_emb_thd", kernel)
+    plain_kernel = replacing_attribute(rope_utils, "fused_apply_rotary_pos_emb", kernel)
+    with packed_kernel, plain_kernel, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return bool(apply(t, table, config=config, **options).equal(t))

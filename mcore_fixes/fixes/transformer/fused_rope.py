@@ -1,100 +1,99 @@
 """The fused rotary embedding drops YaRN's scale, and on packed rows also the interleaving.
 
-We send those calls down the unfused path, which heeds both.
+We keep the kernel, which reads nothing on the host. We reorder the channels around it, and scale
+its result.
 """
 
 from __future__ import annotations
 
-import importlib
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from ...engine.gate import never_raises, should_fix
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
-from .._backends import ProbeGroup
-from .._calls import Arguments, parameter_names, replacing_attribute
-from .._compiling import never_compiled
-from .._upstream import MEGATRON_LM, ROPE_UTILS
-from ._rotary import APPLY_ROPE, PARAMETERS, without_fusion
+from .._calls import Arguments
+from .._probing import probe
+from .._upstream import MEGATRON_LM
+from ._rotary import APPLY_ROPE, PARAMETERS, comes_back_unchanged
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 ID = "fused-rope"
-MESSAGE = (
-    "The fused rotary embedding would ignore {option}. The fix uses the unfused one for these "
-    "calls, which is slower."
+SCALE = "The fused rotary embedding would ignore YaRN's scale. The fix scales its result."
+INTERLEAVING = (
+    "The fused rotary embedding would ignore rotary_interleaved on packed rows. The fix reorders "
+    "the channels around it."
 )
-
-_probed: dict[object, bool] = {}
-_is_probing = False
 
 
 def wrap(original: Function) -> Function:
     def apply_rotary_pos_emb(*args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(PARAMETERS, args, kwargs)
-        option = None if _is_probing else _find_dropped_option(arguments)
-        if option and should_fix(ID, MESSAGE.format(option=option)):
-            arguments["config"] = without_fusion(arguments.get("config"))
-        return arguments.pass_to(original)
+        must_scale = _drops_the_scale(arguments) and should_fix(ID, SCALE)
+        must_reorder = _drops_the_interleaving(arguments) and should_fix(ID, INTERLEAVING)
+        if not (must_scale or must_reorder):
+            return original(*args, **kwargs)
+        import torch
+
+        t, freqs, mscale = arguments.get("t"), arguments.get("freqs"), arguments.get("mscale")
+        width = freqs.size(-1)  # the channels after these are not rotated
+        arguments["t"] = t[..., :width]
+        if must_reorder:
+            arguments["t"] = _regroup_channels(t[..., :width], -1, 2)
+            arguments["freqs"] = _regroup_channels(freqs, -1, 2)
+        if must_scale:
+            arguments["mscale"] = 1.0
+        rotated = arguments.pass_to(original)
+        if must_reorder:
+            rotated = _regroup_channels(rotated, 2, -1)
+        if must_scale:
+            rotated = rotated * mscale
+        return rotated if width == t.size(-1) else torch.cat([rotated, t[..., width:]], dim=-1)
 
     return apply_rotary_pos_emb
 
 
-@never_raises(ID)
-def _find_dropped_option(arguments: Arguments) -> str | None:
+def _regroup_channels(tensor: Tensor, rows: int, columns: int) -> Tensor:
+    """With (-1, 2), the channels a, A, b, B become a, b, A, B. (2, -1) undoes that."""
+    regrouped: Tensor = tensor.unflatten(-1, (rows, columns)).transpose(-1, -2).flatten(-2)
+    return regrouped
+
+
+def _is_fused(arguments: Arguments) -> bool:
     config = arguments.get("config")
-    if not config.apply_rope_fusion or config.multi_latent_attention:  # which has its own kernels
-        return None
-    is_packed = arguments.get("cu_seqlens") is not None
-    if arguments.get("mscale") not in (None, 1.0) and _is_dropped("mscale", is_packed):
-        return "mscale"
-    if is_packed and config.rotary_interleaved and _is_dropped("rotary_interleaved", is_packed):
-        return "rotary_interleaved"
-    return None
+    return config.apply_rope_fusion and not config.multi_latent_attention  # MLA has its own kernels
 
 
-@never_compiled
-def _is_dropped(option: str, is_packed: bool) -> bool:
-    """Asks the function that attention calls, so that a trainer's cure above ours counts too."""
+@never_raises(ID)
+def _drops_the_scale(arguments: Arguments) -> bool | None:
+    if arguments.get("mscale") in (None, 1.0) or not _is_fused(arguments):
+        return False
+    return _probe_scale(_get_attentions_function(), arguments.get("cu_seqlens") is not None)
+
+
+@never_raises(ID)
+def _drops_the_interleaving(arguments: Arguments) -> bool | None:
+    if arguments.get("cu_seqlens") is None or not _is_fused(arguments):
+        return False
+    is_interleaved = arguments.get("config").rotary_interleaved
+    return is_interleaved and _probe_interleaving(_get_attentions_function())
+
+
+def _get_attentions_function() -> Function:
+    """A probe asks the function that attention calls, so that a cure above ours counts too."""
     from megatron.core.transformer import attention
 
-    global _is_probing
-    case = attention.apply_rotary_pos_emb, option, is_packed
-    if case not in _probed:
-        _is_probing = True
-        try:
-            _probed[case] = _comes_back_unchanged(*case)
-        finally:
-            _is_probing = False
-    return _probed[case]
+    return attention.apply_rotary_pos_emb
 
 
-def _comes_back_unchanged(apply: Function, option: str, is_packed: bool) -> bool:
-    """With kernels that return their input, unless they are told of the option."""
-    import torch
+@probe(ID)
+def _probe_scale(apply: Function, is_packed: bool) -> bool:
+    return comes_back_unchanged(apply, is_packed, mscale=2.0)
 
-    from megatron.core.transformer import TransformerConfig
 
-    def kernel(t: Tensor, *others: object, interleaved: bool = False, **more: object) -> Tensor:
-        return -t if interleaved else t
-
-    config = TransformerConfig(num_layers=1, hidden_size=2, num_attention_heads=1)
-    config.apply_rope_fusion = True
-    config.rotary_interleaved = option == "rotary_interleaved"
-    t = torch.ones((2, 1, 2) if is_packed else (2, 1, 1, 2), device="cpu")
-    options: dict[str, object] = {"mscale": 2.0} if option == "mscale" else {}
-    if is_packed:
-        options["cu_seqlens"] = torch.tensor([0, 2], dtype=torch.int, device="cpu")
-    rope_utils = importlib.import_module(ROPE_UTILS)
-    if "cp_group" in parameter_names(rope_utils.apply_rotary_pos_emb, "apply_rotary_pos_emb"):
-        options["cp_group"] = ProbeGroup(1)
-    packed_kernel = replacing_attribute(rope_utils, "fused_apply_rotary_pos_emb_thd", kernel)
-    plain_kernel = replacing_attribute(rope_utils, "fused_apply_rotary_pos_emb", kernel)
-    with packed_kernel, plain_kernel, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        rotated = apply(t, torch.ones(2, 1, 1, 2, device="cpu"), config=config, **options)
-    return bool(rotated.equal(t))
+@probe(ID)
+def _probe_interleaving(apply: Function) -> bool:
+    return comes_back_unchanged(apply, is_packed=True, rotary_interleaved=True)
 
 
 FIX = Fix(

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatron.core import parallel_state
+from megatron.core import package_info, parallel_state
 from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.transformer import TransformerConfig, attention
 from tests.unit_tests.test_utilities import Utils
@@ -54,3 +54,31 @@ class TestFusedRope:
         right = mscale * rotate(t, angles[positions], interleaved)
         torch.testing.assert_close(found, right)
         torch.testing.assert_close(*[torch.autograd.grad(each.sum(), t) for each in (found, right)])
+
+    @pytest.mark.parametrize('interleaved', [False, True])
+    @pytest.mark.parametrize('device', ['meta', None])
+    def test_a_padded_row_is_rotated_in_part_and_without_a_host_read(self, device, interleaved):
+        pytest.importorskip('transformer_engine')
+        if rope_utils.fused_apply_rotary_pos_emb_thd is None:
+            pytest.skip('this release does not find the kernels of this Transformer Engine')
+        if package_info.MINOR >= 20:
+            pytest.skip('this release has its own unfused path for these')
+        if device == 'meta' and torch.cuda.is_available():
+            pytest.skip('the real kernel takes no meta tensors')
+        Utils.initialize_model_parallel(1, 1)
+        config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1)
+        vars(config).update(apply_rope_fusion=True, rotary_interleaved=interleaved)
+        angles = torch.arange(8)[:, None].cuda() * torch.rand(2).cuda()
+        table = angles.repeat_interleave(2, -1) if interleaved else angles.repeat(1, 2)
+        t, bounds = torch.randn(16, 2, 8).cuda(), torch.tensor([0, 4, 12], dtype=torch.int).cuda()
+        found = attention.apply_rotary_pos_emb(
+            t.to(device),
+            table[:, None, None].to(device),
+            config=config,
+            cu_seqlens=bounds.to(device),
+            mscale=1.3,
+        )
+        assert found.shape == t.shape
+        if device is None:
+            turned = rotate(t[:12, :, :4], torch.cat([angles[:4], angles]), interleaved)
+            torch.testing.assert_close(found[:12], torch.cat([1.3 * turned, t[:12, :, 4:]], -1))
