@@ -138,7 +138,7 @@ def test_a_table_that_a_trainers_own_code_reads_stays_cut():
         return load_reproducer("mrope-packed").run(), logged
 
     (found, logged), _ = on_ranks(work)
-    assert found == [0, 7, 0, 7] and "Check the run against one at CP=1" in " ".join(logged)
+    assert found == [0, 2, 0, 2] and "Check the run against one at CP=1" in " ".join(logged)
 
 
 @pytest.mark.parametrize("order", ["16 32", "32 16", "16 16"])

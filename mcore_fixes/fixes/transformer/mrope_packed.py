@@ -4,6 +4,9 @@ mRoPE's table has a row for each token of the pack. The fused kernel, and before
 code too, reads it from the start for every document. We pick each token's own row instead.
 
 At CP>1 the table is also cut as one sequence, before it is cut per document. We hand on the whole.
+
+Attention sees only distances, so a document of plain text was right with the table's first rows.
+To keep its bits, we shift each document's angles to start where the table starts.
 """
 
 from __future__ import annotations
@@ -14,8 +17,8 @@ from ...engine import layers
 from ...engine.gate import never_raises, should_fix, warn_left_alone
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments, replacing_attribute
-from .._compiling import never_compiled
-from ._rotary import APPLY_ROPE, PARAMETERS, without_fusion
+from .._probing import probe
+from ._rotary import APPLY_ROPE, PARAMETERS, comes_back_unchanged
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,8 +37,8 @@ CUT_TWICE = (
     "attention, which makes it per document."
 )
 OTHER_CODE = (
-    "mRoPE's table for a packed row is cut for CP as one sequence, and other code has replaced "
-    "Megatron's functions that read it. The fix leaves it so. Check the run against one at CP=1."
+    "mRoPE's table for a packed row is cut for CP as one sequence, and the trainer's own attention "
+    "code reads it. The fix leaves it so. Check the run against one at CP=1."
 )
 GPT_MODEL = "megatron.core.models.gpt.gpt_model:GPTModel"
 PREPROCESS = (
@@ -52,11 +55,10 @@ def wrap_apply(original: Function) -> Function:
         arguments = Arguments(PARAMETERS, args, kwargs)
         if not (_would_start_over(arguments) and should_fix(ID, STARTS_OVER)):
             return original(*args, **kwargs)
-        t, cp_group = arguments.get("t"), _get_cp_group(arguments)
-        if cp_group.size() > 1:
-            rows = _list_own_rows(arguments.get("cu_seqlens"), len(t), cp_group)
-            arguments["freqs"] = arguments.get("freqs")[rows]
-            arguments["config"] = without_fusion(arguments.get("config"))
+        t = arguments.get("t")
+        arguments["freqs"] = _pick_angles(
+            arguments.get("freqs"), arguments.get("cu_seqlens"), _get_cp_group(arguments)
+        )
         # With one row of the table for each token, the pack is like any sequence.
         arguments["t"], arguments["cu_seqlens"] = t.unsqueeze(1), None
         return arguments.pass_to(original).squeeze(1)
@@ -69,15 +71,19 @@ def _would_start_over(arguments: Arguments) -> bool:
     config, cu_seqlens = arguments.get("config"), arguments.get("cu_seqlens")
     if getattr(config, "mrope_section", None) is None or cu_seqlens is None:
         return False
-    if len(cu_seqlens) <= 2 or not (config.apply_rope_fusion or _unfused_starts_over()):
-        return False
     tokens = len(arguments.get("t")) * _get_cp_group(arguments).size()
-    return bool(arguments.get("freqs").shape[:2] == (tokens, 1))
+    if len(cu_seqlens) <= 2 or arguments.get("freqs").shape[:2] != (tokens, 1):
+        return False
+    return bool(_starts_over(bool(config.apply_rope_fusion)))
 
 
-@never_compiled
-def _unfused_starts_over() -> bool:
-    return UNFUSED_STARTS_OVER.include_installed("megatron-core")
+@probe(ID)
+def _starts_over(is_fused: bool) -> bool:
+    from megatron.core.models.common.embeddings import rope_utils
+
+    if not is_fused:
+        return UNFUSED_STARTS_OVER.include_installed("megatron-core")
+    return comes_back_unchanged(rope_utils.apply_rotary_pos_emb, is_packed=True, mrope_section=[2])
 
 
 def _get_cp_group(arguments: Arguments) -> ProcessGroup:
@@ -87,19 +93,36 @@ def _get_cp_group(arguments: Arguments) -> ProcessGroup:
     return group
 
 
-def _list_own_rows(cu_seqlens: Tensor, tokens: int, cp_group: ProcessGroup) -> Tensor:
-    """Of each document's 2 * CP chunks, rank r has the r-th from the start and from the end."""
+def _pick_angles(table: Tensor, cu_seqlens: Tensor, cp_group: ProcessGroup) -> Tensor:
+    """The table's rows for this rank's tokens."""
+    import torch
+
+    first_rows, positions = _locate_tokens(cu_seqlens, len(table) // cp_group.size(), cp_group)
+    own, from_the_start = table[first_rows + positions], table[positions]
+    shifted = own - (table[first_rows] - table[0])
+    rounding = 4 * torch.finfo(torch.float32).eps * own.abs()
+    return torch.where((shifted - from_the_start).abs() <= rounding, from_the_start, shifted)
+
+
+def _locate_tokens(
+    cu_seqlens: Tensor, tokens: int, cp_group: ProcessGroup
+) -> tuple[Tensor, Tensor]:
+    """Where each token's document starts in the whole pack, and where the token is in it.
+
+    Of each document's 2 * CP chunks, rank r has the r-th from the start and from the end.
+    """
     import torch
 
     cp_size, cp_rank = cp_group.size(), cp_group.rank()
     starts = cu_seqlens.long() // cp_size  # among this rank's tokens
     token = torch.arange(tokens, device=cu_seqlens.device)
     document = torch.searchsorted(starts[1:-1].contiguous(), token, right=True)
-    chunk_length = (starts.diff()[document] // 2).clamp(min=1)
     within = token - starts[document]
+    if cp_size == 1:
+        return starts[document], within
+    chunk_length = (starts.diff()[document] // 2).clamp(min=1)
     chunk = torch.where(within < chunk_length, cp_rank, 2 * cp_size - 1 - cp_rank)
-    rows: Tensor = starts[document] * cp_size + chunk * chunk_length + within % chunk_length
-    return rows
+    return starts[document] * cp_size, chunk * chunk_length + within % chunk_length
 
 
 def wrap_preprocess(original: Function) -> Function:
@@ -108,8 +131,9 @@ def wrap_preprocess(original: Function) -> Function:
         arguments = Arguments(PREPROCESS, args, kwargs)
         if not _is_cut_as_one_sequence(self, arguments, result):
             return result
-        if _is_read_by_other_code():
-            warn_left_alone(ID, OTHER_CODE)
+        if _is_read_by_other_code(self):
+            if len(arguments.get("packed_seq_params").cu_seqlens_q) > 2:  # or the cut is right
+                warn_left_alone(ID, OTHER_CODE)
         elif should_fix(ID, CUT_TWICE):
             from megatron.core.models.common.embeddings import rotary_pos_embedding as module
 
@@ -137,21 +161,23 @@ def _is_cut_as_one_sequence(model: GPTModel, arguments: Arguments, result: tuple
     return bool(len(table) < arguments.get("position_ids").size(-1))
 
 
-@never_compiled
-def _is_read_by_other_code() -> bool:
+def _is_read_by_other_code(model: GPTModel) -> bool:
     from megatron.core.models.common.embeddings import rope_utils
     from megatron.core.transformer import attention
 
-    readers = attention.apply_rotary_pos_emb, rope_utils._apply_rotary_pos_emb_thd
-    return any(layers.is_changed_by_others(function) for function in readers)
+    readers = [attention.apply_rotary_pos_emb, rope_utils._apply_rotary_pos_emb_thd]
+    for layer in model.decoder.layers:
+        own = layer.self_attention
+        readers.append(vars(own).get("forward", type(own).forward))
+    return any(map(layers.is_changed_by_others, readers))
 
 
 FIX = Fix(
     id=ID,
     damage=Damage.WRONG_GRADIENTS,
     symptom="With mRoPE, the documents of a packed row get other tokens' positions",
-    example="At CP=2, a row packs two documents of four tokens, with the positions 0 to 7. The "
-    "first rank's tokens get 0, 7, 0, 7. They should get 0, 3, 4, 7.",
+    example="At CP=2, a row packs two documents, with the positions 0, 1, 2, 3 and 0, 1, 1, 2. "
+    "The first rank's tokens get 0, 2, 0, 2. They should get 0, 3, 0, 2.",
     checkpoints=TRAINED_WITH_THE_BUG,
     affected={"megatron-core": Releases("0.12", fixed_in="0.21")},
     requires="position_embedding_type == 'mrope'",

@@ -12,7 +12,8 @@ from .. import Absent, _models
 from .._common import on_device, plain
 
 RANKS = 2
-RIGHT = [0, 3, 4, 7]
+POSITIONS = [0, 1, 2, 3, 0, 1, 1, 2]
+RIGHT = [0, 3, 0, 2]
 ANGLE = 0.1  # from one position to the next
 
 if not hasattr(TransformerConfig, "mrope_section"):
@@ -28,7 +29,7 @@ def run() -> object:
     spec = gpt_layer_specs.get_gpt_layer_local_spec()
     spec.submodules.self_attention.submodules.core_attention = torch.nn.Identity
     model = GPTModel(config, spec, 8, 8, position_embedding_type="mrope").cuda()
-    positions = on_device([[list(range(8)) if can_cut else RIGHT]] * 3) * ANGLE
+    positions = on_device([[POSITIONS if can_cut else RIGHT]] * 3) * ANGLE
     cu_seqlens = on_device([0, 4, 8] if can_cut else [0, 2, 4]).int()
     if can_cut:
         packing = PackedSeqParams(qkv_format="thd", cu_seqlens_q=cu_seqlens)
