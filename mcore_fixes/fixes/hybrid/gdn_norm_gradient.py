@@ -1,21 +1,22 @@
 """At TP>1 without sequence parallelism, GatedDeltaNet's output norm gets a part of its gradient.
 
-All heads share that norm's weight, and each TP rank has only some of the heads. We all-reduce the
-gradient over TP, unless it is the same on all ranks because other code has done that.
+All heads share that norm's weight, and each TP rank has only some of the heads. We sum the
+gradient over TP as late as we can, unless it is the same on all ranks because other code has.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, Sequence
 from weakref import WeakKeyDictionary
 
 from ...engine.gate import never_raises, should_fix, should_fix_uncounted
 from ...fix import Damage, Fix, Function, Releases, Target, When
+from .. import _summing
 from .._calls import Arguments
 from .._upstream import FINALIZE, MEGATRON_LM
 
 if TYPE_CHECKING:
-    from torch import Tensor
     from torch.distributed import ProcessGroup
     from torch.nn import Module, Parameter
 
@@ -25,7 +26,7 @@ ID = "gdn-norm-gradient"
 LAYERS_MODULE = "megatron.core.ssm.gated_delta_net"
 MESSAGE = (
     "The gradient of GatedDeltaNet's out_norm covers only this TP rank's heads. The fix "
-    "all-reduces it over TP."
+    "sums it over TP, unless the trainer does."
 )
 
 _norms_by_chunk: WeakKeyDictionary[Module, list[Module]] = WeakKeyDictionary()
@@ -35,10 +36,10 @@ def wrap(original: Function) -> Function:
     def all_reduce_over_tp(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         arguments = Arguments(("model", "config", "tp_group"), args, kwargs)
-        parameters = _find_unreduced(arguments.get("model"), arguments.get("config"))
+        model = arguments.get("model")
+        parameters = _find_unreduced(model, arguments.get("config"))
         if parameters and _should_fix(parameters):
-            gradients = [_gradient_of(parameter) for parameter in parameters]
-            _sum_unless_equal(gradients, arguments.get("tp_group"))
+            _summing.do_last(ID, model[0], partial(_sum, parameters, arguments.get("tp_group")))
         return result
 
     return all_reduce_over_tp
@@ -81,22 +82,13 @@ def _gradient_of(parameter: Parameter) -> Any:
     return getattr(gradient, "_local_tensor", gradient)  # under FSDP, this rank's shard
 
 
-def _sum_unless_equal(gradients: list[Tensor], tp_group: ProcessGroup | None) -> None:
-    """The choice is made on the device, without a sync."""
-    import torch
-    import torch.distributed as dist
-
+def _sum(parameters: list[Parameter], tp_group: ProcessGroup | None) -> None:
     from megatron.core import parallel_state
 
-    tp_group = tp_group or parallel_state.get_tensor_model_parallel_group()
-    own = torch.cat([gradient.detach().flatten() for gradient in gradients])
-    total, extremes = own.clone(), torch.stack([own, -own])
-    dist.all_reduce(total, group=tp_group)
-    dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=tp_group)
-    is_reduced = (extremes[0] == -extremes[1]).all() & total.isfinite().all()
-    right = torch.where(is_reduced, own, total)
-    for gradient, values in zip(gradients, right.split([each.numel() for each in gradients])):
-        gradient.data.copy_(values.view_as(gradient))
+    gradients = [each for each in map(_gradient_of, parameters) if each is not None]
+    if gradients:  # or the trainer has dropped them since
+        group = tp_group or parallel_state.get_tensor_model_parallel_group()
+        _summing.sum_unless_equal(gradients, group)
 
 
 FIX = Fix(
@@ -111,8 +103,9 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.16", fixed_in="0.21")},
     triggers=[When("gated_delta_net and tensor_model_parallel_size > 1 and not sequence_parallel")],
     check_finds=("gradient", "replicas"),
-    targets=[Target(wrap, f"{FINALIZE}:_allreduce_non_tensor_model_parallel_grads(model, config)")],
+    targets=[
+        Target(wrap, f"{FINALIZE}:_allreduce_non_tensor_model_parallel_grads(model, config)"),
+        *_summing.TARGETS,
+    ],
     report=f"{MEGATRON_LM}/issues/7452",
-    limit="If your trainer sums this gradient itself after Megatron's all-reduce over TP, it would "
-    "be summed twice: remove that work-around, or disable this fix.",
 )

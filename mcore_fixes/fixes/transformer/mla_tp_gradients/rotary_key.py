@@ -1,14 +1,14 @@
 """All heads share one rotary key, `k_pos_emb`, so its gradient needs an all-reduce over TP.
 
 Only a duplicated down projection with sequence parallelism has one. `k_pos_emb` is a local variable
-that no wrapper can reach, so we find the autograd node that made it, and hook that. The graph also
-shows whether a backport or a trainer has added the all-reduce already.
+that no wrapper can reach, so we find the autograd node that made it. The graph also
+shows whether a backport or a trainer has added the all-reduce already. A trainer's hook is not in
+the graph, so we sum as late as we can, at the down projection, and only if the ranks still differ.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from functools import partial
 from typing import TYPE_CHECKING, Any, Dict, List, Tuple
 
 from ....engine.gate import (
@@ -20,6 +20,7 @@ from ....engine.gate import (
     warn_left_alone,
 )
 from ....fix import Function
+from ... import _summing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 ID = "mla-tp-gradients"
 MESSAGE = (
     "Megatron does not all-reduce the gradient of MLA's shared rotary key over TP, so each rank "
-    "has only its own heads' part. The fix adds that all-reduce."
+    "has only its own heads' part. The fix sums it, unless the trainer does."
 )
 NOT_FOUND = (
     "The fix cannot find where MLA splits off its rotary key, so that key's gradient may be wrong "
@@ -42,8 +43,40 @@ NOT_FOUND = (
 )
 IS_RIGHT = "_mcore_fixes_rotary_key_is_all_reduced"  # the attention's attribute
 ALL_REDUCING_NODES = ("CopyToModelParallelRegion", "GatherFromSequenceParallelRegion", "AllReduce")
+PROJECTING_NODES = ("Linear", "MmBackward", "mmBackward", "GatherFromModelParallelRegion")
 KEY_OUTPUT = 1  # the split gives (kv_compressed, k_pos_emb)
 MOST_NODES = 500
+
+
+class LateSum:
+    """The hooks of one backward pass through one layer, in the order in which they run."""
+
+    def __init__(self, tp_group: ProcessGroup, width: int) -> None:
+        self.tp_group = tp_group
+        self.width = width  # the rotary columns are the last ones, in the key and in the projection
+        self.of_own_heads: Tensor | None = None
+        self.at_the_split: Tensor | None = None
+
+    def note_key(self, gradient: Tensor) -> None:
+        self.of_own_heads = gradient[..., : -self.width].flatten(0, -2).sum(0)
+
+    def note_split(self, gradients: tuple[Tensor, Tensor]) -> None:
+        self.at_the_split = gradients[KEY_OUTPUT]
+
+    def sum_last_columns(self, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        import torch
+
+        gradient, *others = gradients
+        if gradient is None or self.of_own_heads is None or self.at_the_split is None:
+            return gradients
+        own = gradient[..., -self.width :].flatten()
+        rows = _summing.gather(torch.cat([own, self.of_own_heads.to(own.dtype)]), self.tp_group)
+        shared, of_heads = rows[:, : len(own)], rows[:, len(own) :]
+        # Under a loss such as key.sum(), all heads get the same gradient without any all-reduce.
+        is_telling = ~_summing.are_equal(of_heads) | (own != self.at_the_split.flatten()).any()
+        right = torch.where(_summing.are_equal(shared) & is_telling, own, shared.sum(0))
+        columns = gradient[..., : -self.width], right.view(*gradient.shape[:-1], self.width)
+        return (torch.cat(columns, dim=-1), *others)
 
 
 def wrap(original: Function) -> Function:
@@ -52,8 +85,15 @@ def wrap(original: Function) -> Function:
     def call_and_hook(self: MLASelfAttention, hidden_states: Tensor, *args: Any, **kw: Any) -> Any:
         outputs = original(self, hidden_states, *args, **kw)
         split = _find_split_without_all_reduce(self, hidden_states, outputs)
-        if split is not None and should_fix(ID, MESSAGE):
-            split.register_prehook(partial(_all_reduce_key_gradient, _get_tp_group(self)))
+        if split is None:
+            return outputs
+        projections = _find_projections(self, split, stop_at=hidden_states.grad_fn)
+        if projections and should_fix(ID, MESSAGE):
+            late_sum = LateSum(_get_tp_group(self), self.config.qk_pos_emb_head_dim)
+            outputs[1].register_hook(late_sum.note_key)
+            split.register_prehook(late_sum.note_split)
+            for projection in projections:
+                projection.register_prehook(late_sum.sum_last_columns)
         return outputs
 
     # A compiled graph is a single autograd node, with nothing in it to hook.
@@ -145,12 +185,24 @@ def _leads_to_all_reduce(nodes: list[Node], consumers: Consumers) -> bool:
     return bool(following) and _leads_to_all_reduce(list(following), consumers)
 
 
-def _all_reduce_key_gradient(
-    tp_group: ProcessGroup, gradients: tuple[Tensor, Tensor]
-) -> tuple[Tensor, Tensor]:
-    import torch
+def _find_projections(attention: MLASelfAttention, split: Node, stop_at: Node | None) -> list[Node]:
+    """The last nodes that get the whole gradient of the split's input. LoRA makes it two.
 
-    latent_gradient, key_gradient = gradients
-    key_gradient = key_gradient.clone(memory_format=torch.contiguous_format)
-    torch.distributed.all_reduce(key_gradient, group=tp_group)
-    return latent_gradient, key_gradient
+    There are none if an all-reduce lies on the way to them.
+    """
+    [(nearest, _)] = split.next_functions
+    found, waiting = [], [nearest]
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in found:
+            continue
+        if any(name in node.name() for name in ALL_REDUCING_NODES):
+            setattr(attention, IS_RIGHT, True)
+            return []
+        if any(name in node.name() for name in PROJECTING_NODES):
+            found.append(node)
+        elif node is stop_at or not node.next_functions:  # it is a projection that we do not know
+            return [nearest] if nearest else []
+        else:
+            waiting += [producer for producer, _ in node.next_functions]
+    return found

@@ -139,6 +139,15 @@ class TestExpertGradGroup:
         for name, parameter in layers.named_parameters():
             assert (parameter.main_grad * scale).unique().tolist() == [total], name
 
+    @needs_the_fault
+    @pytest.mark.parametrize('bias', [False, True])
+    def test_weights_that_the_trainer_marks_count_once(self, bias):
+        expert = Expert(make_config(2, 1, sequence_parallel=True), bias=bias)
+        for parameter in expert.parameters():
+            parameter.sequence_parallel = True
+        total = sum(range(1, Utils.world_size + 1))
+        assert reduced_gradients(expert)['up.weight'] == [4 * total]
+
     def test_replicas_keep_their_tokens_apart(self):
         expert = Expert(make_config(2, 1), bias=False).cuda()
         inputs = torch.full((1, 1, 4), Utils.rank + 1.0).cuda().requires_grad_()

@@ -26,7 +26,7 @@ class Norm(torch.nn.LayerNorm):
             parameter.sequence_parallel = config.sequence_parallel
 
 
-def gradients(kind, tp, sp=False, qk_layernorm=False):
+def gradients(kind, tp, sp=False, qk_layernorm=False, change=None):
     """Of the projections, whose weights and upstream gradients do not depend on the layout."""
     Utils.initialize_model_parallel(tp, 1)
     if torch.cuda.is_available():
@@ -52,6 +52,8 @@ def gradients(kind, tp, sp=False, qk_layernorm=False):
         spec.submodules.q_layernorm = spec.submodules.kv_layernorm = Norm
     attention = build_module(spec, config=config, layer_number=1)
     del attention.linear_proj
+    if change:
+        change(attention)
     rank, generator = parallel_state.get_tensor_model_parallel_rank(), torch.Generator()
 
     def is_sharded(name, parameter):
