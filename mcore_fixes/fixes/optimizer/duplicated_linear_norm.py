@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments
+from .._optimizers import GET_PARAM_GROUPS, find_chunks
 from .._upstream import LAYERS, TE_LAYERS
 
 if TYPE_CHECKING:
@@ -24,28 +25,37 @@ MESSAGE = (
     "The gradient norm counts the weight of a duplicated TELinear once for each TP rank. The fix "
     "counts it once."
 )
-IS_DUPLICATED = "_mcore_fixes_is_duplicated_over_tp"  # a parameter's attribute
+IS_DUPLICATED = "_mcore_fixes_is_duplicated_over_tp"  # a layer's attribute, and a parameter's
 
 
 def wrap_layer(original: Function) -> Function:
     def __init__(self: Module, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if kwargs.get("parallel_mode") == "duplicated" and not kwargs.get("is_expert"):
-            _note_parameters(self)
+            for holder in (self, *self.parameters()):
+                setattr(holder, IS_DUPLICATED, True)
 
     return __init__
 
 
-@never_raises(ID)
-def _note_parameters(layer: Module) -> None:
-    for parameter in layer.parameters():
-        setattr(parameter, IS_DUPLICATED, True)
+def wrap_param_groups(original: Function) -> Function:
+    """Only now are the parameters final: leaving the meta device replaces them."""
+
+    def _get_param_groups(*args: Any, **kwargs: Any) -> Any:
+        layers = [layer for chunk in find_chunks(args, kwargs) for layer in chunk.modules()]
+        for layer in layers:
+            if IS_DUPLICATED in vars(layer):
+                for parameter in layer.parameters():
+                    setattr(parameter, IS_DUPLICATED, True)
+        return original(*args, **kwargs)
+
+    return _get_param_groups
 
 
 @never_raises(ID)
 def _is_duplicated(parameter: Tensor) -> bool:
     original = getattr(parameter, "orig_param", parameter)  # as Megatron-FSDP keeps it
-    return getattr(original, IS_DUPLICATED, False)
+    return getattr(parameter, IS_DUPLICATED, False) or getattr(original, IS_DUPLICATED, False)
 
 
 def wrap_copy(original: Function) -> Function:
@@ -99,6 +109,7 @@ FIX = Fix(
     check_finds=("norm",),
     targets=[
         Target(wrap_layer, f"{TE_LAYERS}:TELinear.__init__(self)"),
+        Target(wrap_param_groups, GET_PARAM_GROUPS),
         Target(
             wrap_copy,
             f"{LAYERS}:copy_tensor_model_parallel_attributes(destination_tensor, source_tensor)",
@@ -112,5 +123,4 @@ FIX = Fix(
     ],
     only_with="transformer-engine",
     upstream_commit="e3ae6e492b79183760b002e3a27ccbd2f424745f",
-    limit="A layer that is built on the meta device is not cured.",
 )

@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 import torch
 
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import package_info, parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
@@ -19,7 +19,8 @@ class TestDuplicatedLinearNorm:
 
     @pytest.mark.parametrize('dtype', [torch.float32, torch.bfloat16])
     @pytest.mark.parametrize('tp, sharded', [(2, False), (1, False), (4, False), (2, True)])
-    def test_each_value_counts_once(self, tp, sharded, dtype):
+    @pytest.mark.parametrize('is_rebuilt', [False, True])
+    def test_each_value_counts_once(self, tp, sharded, dtype, is_rebuilt):
         from megatron.core.extensions.transformer_engine import TEColumnParallelLinear, TELinear
 
         Utils.initialize_model_parallel(tp, 1)
@@ -42,6 +43,11 @@ class TestDuplicatedLinearNorm:
             'skip_weight_param_allocation': False,
         }
         duplicated = TELinear(16, 16, parallel_mode='duplicated', **options)
+        if is_rebuilt:  # As after the meta device, which replaces the parameters.
+            duplicated.to('meta').to_empty(device=torch.cuda.current_device())
+            duplicated.reset_parameters()
+        if package_info.MINOR < 17:  # Weight export and LoRA go by this.
+            assert duplicated.weight.tensor_model_parallel
         column = TEColumnParallelLinear(16, 16, gather_output=False, is_expert=False, **options)
         ddp_config = DistributedDataParallelConfig(
             use_distributed_optimizer=sharded, grad_reduce_in_fp32=True
