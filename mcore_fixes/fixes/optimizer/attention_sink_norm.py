@@ -54,6 +54,7 @@ FIX = Fix(
     "little clipping.",
     affected={"megatron-core": Releases("0.15", fixed_in="0.21")},
     triggers=[When("softmax_type == 'learnable' and tensor_model_parallel_size > 1")],
+    patch_needs=("uninitialized-grad-norm",),
     check_finds=("norm",),
     targets=[
         Target(wrap, f"{LOCAL_ATTENTION}.__init__(self)"),

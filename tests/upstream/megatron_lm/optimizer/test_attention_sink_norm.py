@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 import torch
 
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import package_info, parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
@@ -36,6 +36,10 @@ class TestAttentionSinkNorm:
         if kind == 'te':
             from megatron.core.extensions.transformer_engine import TEDotProductAttention as build
         attention = build(config, 1, AttnMaskType.causal, 'self').cuda()
+        if sharded and package_info.MINOR < 21:  # A trainer's own cure is still allowed.
+            tensor_parallel.set_tensor_model_parallel_attributes(
+                attention.softmax_offset, True, 0, 1
+            )
         ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=sharded)
         model = DistributedDataParallel(config, ddp_config, attention)
         optimizer = get_megatron_optimizer(

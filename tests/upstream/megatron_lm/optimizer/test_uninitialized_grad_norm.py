@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from megatron.core import tensor_parallel
+from megatron.core import package_info, parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
@@ -84,3 +84,25 @@ class TestUninitializedGradNorm:
                 return experts.GroupedMLP(2, config, **given)
 
         assert marks(build(False)) == marks(build(True)) == [[True, 1, 1], [True, 0, 1]]
+
+    @pytest.mark.skipif(not 13 <= package_info.MINOR < 18, reason='no tp_group, or its own cure')
+    def test_a_trainers_own_attributes_and_its_replicated_layers(self):
+        Utils.initialize_model_parallel(2, 1)
+        config = TransformerConfig(
+            num_layers=1,
+            hidden_size=4,
+            num_attention_heads=2,
+            tensor_model_parallel_size=2,
+            perform_initialization=False,
+        )
+        alone = parallel_state.get_context_parallel_group()
+        sharded, replicated = (
+            tensor_parallel.ColumnParallelLinear(
+                4, 4, config=config, init_method=None, tp_group=each
+            )
+            for each in (None, alone)
+        )
+        tensor_parallel.set_tensor_model_parallel_attributes(sharded.weight, True, 0, 2)
+        assert sharded.weight.partition_stride == 2
+        counts_here = tensor_parallel.param_is_not_tensor_parallel_duplicate(replicated.weight)
+        assert counts_here == (parallel_state.get_tensor_model_parallel_rank() == 0)
