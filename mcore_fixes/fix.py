@@ -170,7 +170,10 @@ class Fix:
     # What `check` finds of the bug: kinds of finding, with "gradient" or "update" for `differs`.
     check_finds: tuple[str, ...] = ()
     every_rank: bool = True  # whether a rank without the plugin spoils the other ranks' results
-    opt_in: bool = False  # it only observes, unless the user enables it
+    # A choice of objective that MCORE_FIXES_ENABLE adds to the cure, in sentences. The fix's patch
+    # always makes that choice, so `patch apply` takes it only when it is named.
+    opt_in: str | None = None
+    is_plugin_only: bool = False  # True if no line of the project is at fault, so there is no patch
     observable: bool = True  # False if only a collective or a device sync could detect the bug
     needs_own_code: bool = False  # True if no trainer's recipe meets it, only other code
     shows_on_gloo: Releases | None = None  # if fewer releases show the bug there than on NCCL

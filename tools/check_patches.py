@@ -91,7 +91,7 @@ def run_tests(
         arguments = ["--report", report, "-k", "standalone" if standalone else "", *files.values()]
         if not every_case:
             arguments.append("--two-cases")
-        done = setup.run("-m", "tools.on_ranks", *arguments, MCORE_FIXES_ENABLE="all", **options)
+        done = setup.run("-m", "tools.on_ranks", *arguments, **options)
         if not report.exists():
             raise RuntimeError(f"the tests did not start:\n{done.stderr[-3000:]}")
         outcomes = json.loads(report.read_text())
@@ -115,15 +115,16 @@ def testing_problems(
         if not any(failure.startswith(SIGNS_OF_A_BUG) for failure in outcome.get("failures", [])):
             yield f"{fix_id}: its test does not show the bug on the clean tree: {outcome}"
     ways = {"the plugin": with_plugin or run_tests(setup, fixes)}
-    if "patch" in batch.subject.marks:
+    with_patch = [fix for fix in fixes if not fix.is_plugin_only]
+    if "patch" in batch.subject.marks and with_patch:
         with tempfile.TemporaryDirectory() as folder:
             patched = [patched_copy(setup_for(batch.subject).folders()[0], Path(folder, "patched"))]
-            ways["the patches"] = run_tests(setup, fixes, is_thorough, ahead=patched, **OFF)
+            ways["the patches"] = run_tests(setup, with_patch, is_thorough, ahead=patched, **OFF)
             if is_thorough:
                 ways["both"] = run_tests(setup, fixes, ahead=patched)
     for fix in fixes:
         for way, outcomes in ways.items():
-            if "failures" in outcomes[fix.id]:
+            if "failures" in outcomes.get(fix.id, {}):
                 yield f"{fix.id}: its test fails with {way}: {outcomes[fix.id]['failures']}"
         if proofs is not None:
             proofs[fix.id] = _describe_proof(unpatched[fix.id], ways["the patches"][fix.id])
@@ -172,7 +173,8 @@ def harm_problems(setup: Setup, fixes: Sequence[Fix], **options: Any) -> Iterato
 
 def prove(whole: Batch, with_tests: bool, with_plugin: dict[str, Any] | None = None) -> list[str]:
     """Record the proof of each patch that the batch's release has, and return the problems."""
-    batch = Batch(whole.release, [fix for fix in whole.fixes if is_affected(fix, whole.release)])
+    fixes = [f for f in whole.fixes if is_affected(f, whole.release) and not f.is_plugin_only]
+    batch = Batch(whole.release, fixes)
     if not batch.fixes or "patch" not in batch.subject.marks:
         return []
     problems = list(applying_problems(setup_for(batch.subject).folders()[0]))

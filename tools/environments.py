@@ -191,7 +191,7 @@ def is_affected(fix: Fix, row: Release) -> bool:
 def with_patch(fix: Fix, project: str) -> list[Release]:
     """The releases for which the fix should have a patch."""
     rows = [row for row in TESTED if row.project == project and "patch" in row.marks]
-    return [row for row in rows if is_affected(fix, row)]
+    return [row for row in rows if is_affected(fix, row) and not fix.is_plugin_only]
 
 
 def release_folder(name: str, python: str) -> Path:

@@ -117,7 +117,8 @@ def lock(found: Sequence[Tree], to_change: bool) -> Iterator[None]:
 
 def survey(fixes: Sequence[Fix], found: Sequence[Tree]) -> list[Entry]:
     require_git()
-    return [_entry(fix, tree) for tree in found for fix in fixes if tree.project in fix.affected]
+    patched = [fix for fix in fixes if not fix.is_plugin_only]
+    return [_entry(fix, tree) for tree in found for fix in patched if tree.project in fix.affected]
 
 
 def require_git() -> None:

@@ -64,7 +64,7 @@ def mixes():
     for version in ("0.14.0", "0.16.1", "0.18.2"):
         row = release(f"megatron-core=={version}")
         for fix in registry.fixes().values():
-            if row.project in fix.affected and is_affected(fix, row):
+            if row.project in fix.affected and is_affected(fix, row) and not fix.is_plugin_only:
                 marks = [] if (version, fix.id) == ("0.14.0", "cp-masked-loss") else [BEYOND]
                 yield pytest.param(row, fix, marks=marks, id=f"{version}-{fix.id}")
 

@@ -9,7 +9,6 @@ import torch
 
 import mcore_fixes
 from mcore_fixes.verify.reproducers import _models
-from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from tests.in_release.conftest import import_plugin, on_ranks
@@ -87,9 +86,10 @@ def test_the_fixes_reach_its_deepseek(with_theirs):
     assert verdict == oracle.Verdict("agrees", hits=hits)
 
 
-def test_its_own_mtp_loss_is_wrong_and_named(with_theirs):
-    verdict = check(with_theirs, "cp+mtp+untied+uneven")
-    assert (verdict.kind, verdict.left_alone) == ("differs", {"mtp-cp-loss"})
+@pytest.mark.parametrize("loss", ["", "+per-token"])
+def test_its_own_mtp_loss_is_cured(with_theirs, loss):
+    verdict = check(with_theirs, f"cp+mtp+untied+uneven{loss}")
+    assert verdict.kind == "agrees" and "mtp-own-loss" in verdict.hits and not verdict.left_alone
 
 
 def test_its_own_mla_cannot_run_where_the_rotary_key_would_be_wrong(with_theirs):
@@ -97,8 +97,8 @@ def test_its_own_mla_cannot_run_where_the_rotary_key_would_be_wrong(with_theirs)
     assert verdict.kind == "broke" and "must match the size" in verdict.detail
 
 
-@pytest.mark.parametrize("lr", [0.01, 0.001])
-def test_a_new_learning_rate_is_ignored_and_named(lr):
+@pytest.mark.parametrize("lr, enabled", [(0.01, ""), (0.001, ""), (0.001, "resume-lr")])
+def test_a_new_learning_rate_stops_the_job_or_takes_effect(lr, enabled):
     def build(config, lr):
         from swift.megatron.utils.megatron_lm_utils import get_optimizer_param_scheduler
 
@@ -113,13 +113,16 @@ def test_a_new_learning_rate_is_ignored_and_named(lr):
         return optimizer, get_optimizer_param_scheduler(args, optimizer)
 
     def work():
-        logged = import_plugin()
+        import_plugin(MCORE_FIXES_ENABLE=enabled)
         config = _models.start()
         saving, resuming = build(config, 0.01), build(config, lr)
         for saved, resumed in zip(saving, resuming):
             resumed.load_state_dict(saved.state_dict())
-        parallel_state.destroy_model_parallel()
-        return resuming[0].param_groups[0]["lr"], [line for line in logged if "resume-lr" in line]
+        if lr != 0.01 and not enabled:
+            with pytest.raises(RuntimeError, match="MCORE_FIXES_ENABLE=resume-lr"):
+                resuming[0].step()
+        else:
+            resuming[0].step()
+            assert resuming[0].param_groups[0]["lr"] == lr
 
-    [(resumed_lr, warnings)] = on_ranks(work, size=1)
-    assert resumed_lr == 0.01 and len(warnings) == (lr != 0.01)
+    on_ranks(work, size=1)

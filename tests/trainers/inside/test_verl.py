@@ -55,7 +55,7 @@ def test_the_fixes_reach_through_its_patches(with_theirs, name, hits):
     assert in_a_fresh_process(work) == ([], oracle.Verdict("agrees", hits=hits))
 
 
-def test_its_own_mtp_loss_is_wrong_and_named(with_theirs):
+def test_its_own_mtp_loss_is_cured(with_theirs):
     """This is the catalogue's example, whose right gradient is 2."""
 
     def work():
@@ -81,8 +81,7 @@ def test_its_own_mtp_loss_is_wrong_and_named(with_theirs):
         GPTModel._postprocess, megatrons = postprocess, GPTModel._postprocess
         through_verl = _models.mean_over_ranks(_mtp.gradient(config, *inputs))
         GPTModel._postprocess = megatrons
-        assert any("code of its own" in line for line in logged)
-        assert "code of its own" in mcore_fixes.status()["mtp-cp-loss"]["reason"]
+        assert mcore_fixes.status()["mtp-own-loss"]["hits"] == 1
         return through_megatron, through_verl
 
-    assert on_ranks(work) == [(2, 4)] * 2
+    assert on_ranks(work) == [(2, 2)] * 2

@@ -14,7 +14,6 @@ from ....engine.gate import never_raises, should_fix
 from ....fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, NotNeeded, Releases, Target, When
 from ..._calls import Arguments, parameter_names, replacing_attribute
 from ..._upstream import MEGATRON_LM, MTP
-from . import copies
 from .probes import COMPUTE_LOSS, ID, divides_by_own_count
 
 if TYPE_CHECKING:
@@ -49,12 +48,12 @@ def wrap_postprocess(original: Function) -> Function:
         arguments = Arguments(names, args, kwargs)
         call = _find_wrong_postprocess(original, arguments)
         if call is None or not should_fix(ID, MESSAGE):
-            return copies.call_megatrons(original, arguments)
+            return arguments.pass_to(original)
         model = arguments.get("self")
         factors = _compute_factors(call, least_count=0)
         compute_loss = _scaling_gradients(getattr(model, COMPUTE_LOSS), factors)
         with replacing_attribute(model, COMPUTE_LOSS, compute_loss):
-            return copies.call_megatrons(original, arguments)
+            return arguments.pass_to(original)
 
     return _postprocess
 
@@ -66,13 +65,13 @@ def wrap_process_mtp_loss(original: Function) -> Function:
         arguments = Arguments(names, args, kwargs)
         call = _find_wrong_call(original, arguments)
         if call is None or not should_fix(ID, MESSAGE):
-            return copies.call_megatrons(original, arguments)
+            return arguments.pass_to(original)
         factors = _compute_factors(call, least_count=1)  # as this function clamps its count
         arguments[COMPUTE_LOSS] = _scaling_gradients(arguments.get(COMPUTE_LOSS), factors)
         # Per token, a rank without main tokens gets weight 0, which no factor could correct.
         config = arguments["config"] = copy.copy(call.config)
         config.calculate_per_token_loss = False
-        return copies.call_megatrons(original, arguments)
+        return arguments.pass_to(original)
 
     return process_mtp_loss
 
@@ -186,7 +185,6 @@ FIX = Fix(
             f"{GPT}:GPTModel._postprocess(self, hidden_states)",
             innermost=True,
         ),
-        Target(copies.wrap_scaler, f"{MTP}:MTPLossAutoScaler.forward(ctx, output, mtp_loss)"),
     ],
     report=f"{MEGATRON_LM}/issues/7498",
 )
