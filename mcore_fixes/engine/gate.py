@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
-from . import failures, registry, reports, states
+from . import failures, registry, reports, settings, states
 from .log import describe, warn_once
 from .registry import FAILED, NOT_NEEDED, Mode, Note, Record, Topic
 
@@ -72,6 +72,11 @@ def is_watching(fix_id: str) -> bool:
     if not record.is_decided:
         _decide(record)
     return record.mode is not Mode.DISABLE and record.stopped_by is None
+
+
+def is_chosen(fix_id: str) -> bool:
+    """Whether the user has also made the choice that the fix offers."""
+    return settings.is_named_in(settings.ENABLE, fix_id)
 
 
 def _decide(record: Record) -> None:

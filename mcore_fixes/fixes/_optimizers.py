@@ -1,17 +1,31 @@
-"""Knowing which model chunks one of Megatron's optimizers steps."""
+"""Which model chunks Megatron's optimizers step, and work that waits until they do."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable, Hashable
 
 from ..fix import Function, Target
 from ._calls import Arguments
+from ._upstream import OPTIMIZER
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
 GET_PARAM_GROUPS = "megatron.core.optimizer:_get_param_groups(model_chunks)"
 HAS_OPTIMIZER = "_mcore_fixes_has_optimizer"  # the chunk's attribute
+
+
+_due: dict[Hashable, Callable[[], None]] = {}
+
+
+def before_the_next_step(key: Hashable, action: Callable[[], None]) -> None:
+    """The action takes the place of one with the same key that is still waiting."""
+    _due[key] = action
+
+
+def do_what_is_due() -> None:
+    for key in list(_due):
+        _due.pop(key)()
 
 
 def steps(chunk: Module) -> bool:
@@ -37,4 +51,16 @@ def wrap(original: Function) -> Function:
     return _get_param_groups
 
 
-TARGET = Target(wrap, GET_PARAM_GROUPS)
+def wrap_prepare_grads(original: Function) -> Function:
+    def prepare_grads(*args: Any, **kwargs: Any) -> Any:
+        do_what_is_due()
+        return original(*args, **kwargs)
+
+    return prepare_grads
+
+
+TARGETS = [
+    Target(wrap, GET_PARAM_GROUPS),
+    Target(wrap_prepare_grads, f"{OPTIMIZER}:FP32Optimizer.prepare_grads(self)"),
+    Target(wrap_prepare_grads, f"{OPTIMIZER}:MixedPrecisionOptimizer.prepare_grads(self)"),
+]

@@ -7,11 +7,9 @@ job if the gradient has been summed once more.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
-from ..fix import Function, Target
 from . import _optimizers
-from ._upstream import OPTIMIZER
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,8 +17,6 @@ if TYPE_CHECKING:
     from torch.nn import Module, Parameter
 
 SAMPLED_PARAMETERS, SAMPLED_VALUES = 256, 16
-
-_due_at_the_step: dict[Hashable, Callable[[], None]] = {}
 
 
 def gather(values: Tensor, group: ProcessGroup) -> Tensor:
@@ -54,14 +50,9 @@ def do_last(fix_id: str, chunk: Module, action: Callable[[], None]) -> None:
     import torch
 
     if _optimizers.steps(chunk) and not torch.cuda.is_current_stream_capturing():
-        _due_at_the_step[fix_id, id(chunk)] = action
+        _optimizers.before_the_next_step((fix_id, id(chunk)), action)
     else:
         action()
-
-
-def do_what_is_due() -> None:
-    for key in list(_due_at_the_step):
-        _due_at_the_step.pop(key)()
 
 
 def stop_at_a_second_sum(
@@ -102,18 +93,3 @@ def _sample(parameters: Sequence[Parameter]) -> Tensor:
 
 def _is_close(found: Tensor, expected: Tensor) -> bool:
     return bool((found - expected).norm() <= 0.02 * expected.norm())
-
-
-def wrap_prepare_grads(original: Function) -> Function:
-    def prepare_grads(*args: Any, **kwargs: Any) -> Any:
-        do_what_is_due()
-        return original(*args, **kwargs)
-
-    return prepare_grads
-
-
-TARGETS = [
-    _optimizers.TARGET,
-    Target(wrap_prepare_grads, f"{OPTIMIZER}:FP32Optimizer.prepare_grads(self)"),
-    Target(wrap_prepare_grads, f"{OPTIMIZER}:MixedPrecisionOptimizer.prepare_grads(self)"),
-]

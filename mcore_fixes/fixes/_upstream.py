@@ -15,6 +15,7 @@ GROUPED_MLP = "megatron.core.transformer.moe.experts:GroupedMLP"
 LAYERS = "megatron.core.tensor_parallel.layers"
 PARALLEL_STATE = "megatron.core.parallel_state"
 ROPE_UTILS = "megatron.core.models.common.embeddings.rope_utils"
+SERIALIZATION = "megatron.core.dist_checkpointing.serialization"
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 TE_LAYERS = "megatron.core.extensions.transformer_engine"
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Iterator
 from ..engine import settings
 from ..engine.log import describe, warn_once
 from ..fix import Function, Target
-from ..fixes import _summing
+from ..fixes import _optimizers
 from ..fixes._calls import Arguments, parameter_names
 from ..fixes._upstream import OPTIMIZER, SCHEDULES
 
@@ -80,7 +80,7 @@ def wrap_step(original: Function) -> Function:
         if model is None or model.is_done:
             return original(self, *args, **kwargs)
 
-        _summing.do_what_is_due()  # which the step would do first
+        _optimizers.do_what_is_due()  # which the step would do first
         with _stopping_on_error():
             model.before_step(self)
         _is_stepping = True

@@ -131,8 +131,15 @@ def test_without_the_plugin_that_recipe_is_wrong(trainer, tmp_path):
 
 
 @BEYOND
-def test_nemo_gets_the_right_norm_and_is_told_of_its_learning_rate(tmp_path):
-    [one_rank], resumed = NEMO.run(*runs_that_meet_bugs(tmp_path))
+def test_nemo_stops_at_a_new_learning_rate(tmp_path):
+    with pytest.raises(AssertionError, match="loading has put back the checkpoint's max_lr"):
+        NEMO.run(*runs_that_meet_bugs(tmp_path))
+
+
+@BEYOND
+def test_nemo_gets_the_right_norm(tmp_path):
+    first, second = runs_that_meet_bugs(tmp_path)
+    [one_rank], resumed = NEMO.run(first, second._replace(lr=first.lr))
     verdicts = NEMO.audit("--", "--tensor-model-parallel-size=2", "--no-initialization")
     [log] = recipe.read(tmp_path / "resumed.log")
     assert (log.trainer, log.settings["tensor_model_parallel_size"]) == ("nemo-2", 2)
@@ -140,7 +147,7 @@ def test_nemo_gets_the_right_norm_and_is_told_of_its_learning_rate(tmp_path):
     for rank in resumed:
         assert of_steps(rank, "norm") == pytest.approx(of_steps(one_rank, "norm")[2:], rel=1e-4)
         assert of_steps(rank, "lr") == [0.01, 0.01]
-        assert "loading puts the checkpoint's back" in rank["status"]["resume-lr"]["reason"]
+        assert not rank["status"]["resume-lr"]["hits"]
 
 
 @BEYOND

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from ...engine.gate import never_raises, should_fix, should_fix_uncounted
 from ...fix import Damage, Fix, Function, Releases, Target, When
-from .. import _summing
+from .. import _optimizers, _summing
 from .._calls import Arguments
 from .._upstream import FINALIZE, MEGATRON_LM
 
@@ -105,7 +105,7 @@ FIX = Fix(
     check_finds=("gradient", "replicas"),
     targets=[
         Target(wrap, f"{FINALIZE}:_allreduce_non_tensor_model_parallel_grads(model, config)"),
-        *_summing.TARGETS,
+        *_optimizers.TARGETS,
     ],
     report=f"{MEGATRON_LM}/issues/7452",
 )

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ....engine.gate import is_on, never_raises, should_fix
 from ....fix import Damage, Fix, Function, Releases, Target, When
-from ... import _summing
+from ... import _optimizers, _summing
 from ..._calls import Arguments
-from ..._upstream import FINALIZE, GROUPED_MLP, MEGATRON_LM, OPTIMIZER
+from ..._upstream import FINALIZE, GROUPED_MLP, MEGATRON_LM, OPTIMIZER, SERIALIZATION
 from .._experts import ExpertLayout, constructor_targets, find_expert_layout
 from . import resuming
 from .resuming import ID
@@ -35,7 +35,6 @@ CHANGED = (
     "partition_dim",
     "partition_stride",
 )
-SERIALIZATION = "megatron.core.dist_checkpointing.serialization"
 WRONG_GROUP = (
     "Megatron would reduce an expert's gradient over the dense DP group, so its replicas would "
     "drift apart. The fix uses the expert DP group, which gives the experts their own optimizer."
@@ -223,7 +222,7 @@ FIX = Fix(
             f"{DISTRIBUTED}.data_parallel_base:_BaseDataParallel.__init__(self)",  # for FSDP
         ),
         Target(wrap_finalize, f"{FINALIZE}:finalize_model_grads(model)"),
-        *_summing.TARGETS,
+        *_optimizers.TARGETS,
         Target(
             resuming.wrap_load_state_dict,
             f"{OPTIMIZER}:ChainedOptimizer.load_state_dict(self, state_dict)",

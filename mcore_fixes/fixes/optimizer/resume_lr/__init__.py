@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ....fix import Damage, Fix, Function, Releases, Target, When
+from ... import _optimizers
 from ..._upstream import DISTRIBUTED_OPTIMIZER, MEGATRON_LM, OPTIMIZER
 from . import override, pairing, weight_decay
 from .groups import ID, get_param_groups
@@ -55,10 +56,16 @@ FIX = Fix(
             only_if="the job asks for another learning rate or weight decay than the checkpoint "
             "has",
         ),
+        When(
+            "not override_opt_param_scheduler and not use_checkpoint_opt_param_scheduler",
+            only_if="the trainer is NeMo 2 or ms-swift, and the job asks for another learning rate "
+            "than the checkpoint has",
+        ),
         When("decoupled_lr", releases=Releases("0.16", fixed_in="0.19")),
     ],
     check_finds=("update",),
     targets=[
+        *_optimizers.TARGETS,
         Target(override.wrap_scheduler, f"{SCHEDULER}.__init__(self)"),
         Target(weight_decay.wrap, f"{SCHEDULER}.load_state_dict(self)", innermost=True),
         *(

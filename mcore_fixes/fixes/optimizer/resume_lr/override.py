@@ -1,15 +1,19 @@
 """Loading the optimizer restores each group's `max_lr` and `min_lr`, which beat the scheduler's.
 
 So `override_opt_param_scheduler` has no effect on them. Under that flag we keep the group's own.
-A trainer that does not pass the flag gives its user no way to ask for that, so there we only warn.
+A trainer that does not pass the flag gives its user no way to ask for that. There we stop the job
+at its first step, unless something has changed the rate by then.
 """
 
 from __future__ import annotations
 
+import math
+import weakref
 from typing import TYPE_CHECKING, Any
 
-from ....engine.gate import never_raises, should_fix, warn_left_alone
+from ....engine.gate import is_chosen, is_on, never_raises, should_fix, warn_left_alone
 from ....fix import Function
+from ... import _optimizers
 from ..._calls import Arguments, parameter_names
 from .groups import ID, LIMITS, ParamGroup, copy_keys, get_limits, get_param_groups
 
@@ -21,11 +25,17 @@ MESSAGE = (
     "The checkpoint's max_lr and min_lr would beat the new ones, despite "
     "override_opt_param_scheduler. The fix keeps the new ones, so your --lr now applies."
 )
-CANNOT_OVERRIDE = (
-    "The job asks for another learning rate or weight decay than its checkpoint has, and loading "
-    "puts the checkpoint's back. The trainer does not pass override_opt_param_scheduler to "
-    "Megatron's scheduler, so the fix cannot tell which you want. To use the new values, resume "
-    "without the optimizer's state."
+WHICH_RATE = (
+    "The job asks for {asked}, but loading has put back the checkpoint's {loaded}. The trainer "
+    "does not pass override_opt_param_scheduler, so the fix cannot tell which you want, and stops "
+    "the job. For the checkpoint's values, put them into the job's config. For the new ones, set "
+    f"MCORE_FIXES_ENABLE={ID} if the trainer uses Megatron's scheduler, as ms-swift does. With any "
+    "other scheduler, as in NeMo 2, resume without the optimizer's state, or set each group's lr "
+    "and the scheduler's rates after loading."
+)
+OTHER_RATE = (
+    "The job asks for another learning rate than its checkpoint has, and its first step takes "
+    "neither. Check that your scheduler does not go on from the checkpoint's rate."
 )
 FLAGS = ("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")
 # The optimizer's attribute, which it lacks unless its scheduler was given one of those flags.
@@ -40,6 +50,8 @@ def wrap_scheduler(original: Function) -> Function:
         given = Arguments(names, args, kwargs)
         if any(given.get(flag) is not None for flag in FLAGS):
             _note_override(self)
+        elif is_chosen(ID) and is_on(ID):
+            _choose_override(self)
 
     return __init__
 
@@ -47,6 +59,13 @@ def wrap_scheduler(original: Function) -> Function:
 @never_raises(ID)
 def _note_override(scheduler: OptimizerParamScheduler) -> None:
     _tell_optimizers(scheduler.optimizer, bool(scheduler.override_opt_param_scheduler))
+
+
+@never_raises(ID)
+def _choose_override(scheduler: OptimizerParamScheduler) -> None:
+    _tell_optimizers(scheduler.optimizer, is_overridden=True)
+    scheduler.override_opt_param_scheduler = True
+    scheduler.use_checkpoint_opt_param_scheduler = False
 
 
 def _tell_optimizers(optimizer: object, is_overridden: bool) -> None:
@@ -57,10 +76,35 @@ def _tell_optimizers(optimizer: object, is_overridden: bool) -> None:
 
 def restore_own_limits(optimizer: MegatronOptimizer, groups_before: list[ParamGroup]) -> None:
     is_overridden = getattr(optimizer, "__dict__", {}).get(IS_OVERRIDDEN)
-    for group, before in zip(get_param_groups(optimizer), groups_before):
+    for index, (group, before) in enumerate(zip(get_param_groups(optimizer), groups_before)):
         if get_limits(group) == get_limits(before):
             continue
-        if is_overridden is None:
-            warn_left_alone(ID, CANNOT_OVERRIDE)
+        if is_overridden is None and before.get("max_lr") is not None:
+            _stop_if_the_old_rate_stays(optimizer, index, before, loaded={**group, "params": []})
         elif is_overridden and should_fix(ID, MESSAGE):
             copy_keys(LIMITS, before, group)
+
+
+def _stop_if_the_old_rate_stays(
+    optimizer: MegatronOptimizer, index: int, asked: ParamGroup, loaded: ParamGroup
+) -> None:
+    reference, asked_rate = weakref.ref(optimizer), asked["max_lr"]
+    changed = [name for name in LIMITS if asked.get(name) != loaded.get(name)]
+    message = WHICH_RATE.format(
+        asked=" and ".join(f"{name}={asked.get(name)}" for name in changed),
+        loaded=" and ".join(f"{name}={loaded.get(name)}" for name in changed),
+    )
+
+    def look_at_the_rate() -> None:
+        stepping = reference()
+        if stepping is None or IS_OVERRIDDEN in vars(stepping):  # a scheduler came after the load
+            return
+        group = get_param_groups(stepping)[index]
+        if get_limits(group) != get_limits(loaded) or group["lr"] == asked_rate != loaded["lr"]:
+            return
+        if not math.isclose(group["lr"], loaded["lr"], rel_tol=0.05):  # which allows for one step
+            warn_left_alone(ID, OTHER_RATE)
+        elif should_fix(ID, message):
+            raise RuntimeError(f"mcore-fixes: {message}")
+
+    _optimizers.before_the_next_step((ID, id(optimizer), index), look_at_the_rate)
