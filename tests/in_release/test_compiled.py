@@ -75,16 +75,29 @@ def test_cures_when_compiled(fix_id):
     def work():
         import_plugin()
         calls = compile_first_of(CALLERS[fix_id])
-        # Under aot_eager, upstream's global loss is off by a factor of its own, plugin or not.
-        backend = "eager" if fix_id == "global-aux-loss" else "aot_eager"
-        with torch.compiler.set_stance(force_backend=backend):
-            seen = reproducer.run()
+        seen = reproducer.run()
         assert calls and mcore_fixes.status()[fix_id]["state"] == "applied"
         assert all("cannot count" in note.text for note in registry.records[fix_id].notes)
         return seen
 
     seen = [each for each in on_ranks(work, reproducer.RANKS) if each is not None]
     assert seen and all(each == reproducer.RIGHT for each in seen)
+
+
+@needs_the_bug("global-aux-loss")
+def test_the_global_loss_keeps_its_strength_over_microbatches():
+    def work():
+        import_plugin()
+        parallel_state.initialize_model_parallel()
+        options = {"moe_router_load_balancing_type": "global_aux_loss", "moe_aux_loss_coeff": 1.0}
+        router, found = _router.make(**options), []
+        router.compile()
+        for _ in range(3):
+            router.zero_grad()
+            found.append(_router.relative_gradient(router, on_device([[[1, 0]]] * 4)).item())
+        return found
+
+    assert on_ranks(work, 1) == [pytest.approx([1, 1, 1])]
 
 
 @needs_the_bug("global-aux-loss")

@@ -3,10 +3,15 @@
 Each rank's loss is already its share of the whole, and averaging the gradients over DP divides it
 again. The running share of each expert is also divided by the tokens of the current microbatch,
 not by their running mean. We probe for both, and correct the loss as it is attached.
+
+Compiled, the backward pass reads the count of microbatches after it has been raised once more. So
+this one method always runs eagerly.
 """
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -16,14 +21,12 @@ from ...engine.gate import (
     is_watching,
     never_raises,
     note_entered,
-    run_while_tracing,
     should_fix,
     should_fix_uncounted,
     warn_left_alone,
 )
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments, parameter_names
-from .._compiling import never_compiled
 from .._upstream import MEGATRON_LM
 from ._router import (
     PROBE_TARGET,
@@ -42,66 +45,62 @@ if TYPE_CHECKING:
 
 ID = "global-aux-loss"
 ATTACH = "attach_and_log_load_balancing_loss(self, activation, aux_loss_coeff, aux_loss)"
-PROBER = "_mcore_fixes_global_aux_loss_prober"  # the router's attribute
+STATE = "_mcore_fixes_global_aux_loss"  # the router's attribute
 NO_BUG = (1, False)
+COMPILED = (
+    "Under torch.compile, the gradient of global_aux_loss would be too weak by up to half. The fix "
+    "computes that loss outside the compiled graph."
+)
+OTHER_CODE = (
+    "Other code changes how strongly global_aux_loss is scaled, so the fix leaves it alone. "
+    "Megatron makes it too weak by the DP size: check that your code allows for that."
+)
 
 
-class Prober:
-    """One for each router. torch.compile can call its method outside the graph, as it traces."""
-
-    def __init__(self, router: TopKRouter) -> None:
-        self.router = router
-        self.found: dict[bool, tuple[int, bool]] = {}
-        # What is wrong with the loss that is about to be attached:
-        self.routed_before: Tensor | None = None  # the router's count before this microbatch
-        self.missing_factor = 1
-        self.assumes_equal_sizes = False
-        self.is_padded = False
-
-    @never_compiled
-    def find_bugs(self, is_padded: bool) -> tuple[int, bool]:
-        """The factor that the gradient lacks, and whether equal microbatches are assumed."""
-        return _find_bugs(self, is_padded) or NO_BUG
-
-
-def wrap_init(original: Function) -> Function:
-    def __init__(self: TopKRouter, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        getattr(self, "__dict__", {})[PROBER] = Prober(self)
-
-    return __init__
+@dataclass
+class RouterState:
+    # By whether there is a padding mask: the factor that the gradient lacks, and whether equal
+    # microbatches are assumed.
+    bugs: dict[bool, tuple[int, bool]] = field(default_factory=dict)
+    has_own_coefficient: bool | None = None
+    # While a loss is computed:
+    routed_before: Tensor | None = None  # the router's count before this microbatch
+    is_padded: bool = False
 
 
 def wrap_loss(original: Function) -> Function:
+    import torch
+
     names = parameter_names(original)[1:]
+
+    def call_with_state(self: TopKRouter, *args: Any, **kwargs: Any) -> Any:
+        state: RouterState = vars(self).setdefault(STATE, RouterState())
+        state.is_padded = bool(Arguments(names, args, kwargs).get("with_padding_mask"))
+        if state.is_padded not in state.bugs and may_use(self, "global_aux_loss"):
+            state.bugs[state.is_padded] = _find_bugs(self, state.is_padded) or NO_BUG
+        if state.bugs.get(state.is_padded, NO_BUG) != NO_BUG:
+            state.routed_before = _count_routed_tokens(self)
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            state.routed_before = None
+
+    call_eagerly = torch.compiler.disable(call_with_state)
 
     def _apply_global_aux_loss(self: TopKRouter, *args: Any, **kwargs: Any) -> Any:
         note_entered(__name__)
         if probing.is_running or not _has_counter(self) or not is_watching(ID):
             return original(self, *args, **kwargs)
-        is_padded = bool(Arguments(names, args, kwargs).get("with_padding_mask"))
-        if not hasattr(self, PROBER):  # it was built before the plugin was imported
-            setattr(self, PROBER, Prober(self))
-        prober: Prober = getattr(self, PROBER)
-        missing_factor, assumes_equal_sizes = prober.find_bugs(is_padded)
-        if not _should_correct(missing_factor, assumes_equal_sizes):
+        if torch.compiler.is_compiling() and not should_fix(ID, COMPILED):
             return original(self, *args, **kwargs)
-
-        prober.routed_before = _count_routed_tokens(self)
-        prober.missing_factor = missing_factor
-        prober.assumes_equal_sizes = assumes_equal_sizes
-        prober.is_padded = is_padded
-        try:
-            return original(self, *args, **kwargs)
-        finally:
-            prober.routed_before = None
+        return call_eagerly(self, *args, **kwargs)
 
     return _apply_global_aux_loss
 
 
 @never_raises(ID)
-def _get_prober(router: TopKRouter) -> Prober | None:
-    return getattr(router, PROBER, None)
+def _get_state(router: TopKRouter) -> RouterState | None:
+    return getattr(router, STATE, None)
 
 
 @never_raises(ID)
@@ -109,7 +108,6 @@ def _has_counter(router: TopKRouter) -> bool:
     return router.global_tokens_per_expert is not None
 
 
-@run_while_tracing
 def _should_correct(missing_factor: int, assumes_equal_sizes: bool) -> bool:
     if missing_factor > 1:
         return should_fix(
@@ -123,17 +121,24 @@ def _should_correct(missing_factor: int, assumes_equal_sizes: bool) -> bool:
 
 
 @never_raises(ID)
-def _find_bugs(prober: Prober, is_padded: bool) -> tuple[int, bool]:
-    router = prober.router
-    if not may_use(router, "global_aux_loss"):
-        return NO_BUG
+def _find_bugs(router: TopKRouter, is_padded: bool) -> tuple[int, bool]:
     dp_size = router.tp_dp_cp_group.size() // router.tp_cp_group.size()
     if dp_size == 1 and not is_on(ID):
         return 1, True  # there is nothing to count, so the trainer's code need not be probed
-    if is_padded not in prober.found:
-        prober.found[is_padded] = NO_BUG
-        prober.found[is_padded] = _probe(router, dp_size, is_padded)
-    return prober.found[is_padded]
+    return _probe(router, dp_size, is_padded)
+
+
+@never_raises(ID)
+def _has_own_coefficient(router: TopKRouter, used: float, missing_factor: int) -> bool:
+    """Whether a trainer's `get_aux_loss_coeff` departs from the config. The probe cannot see it."""
+    configured: Any = router.config.moe_aux_loss_coeff
+    if isinstance(configured, list):
+        configured = configured[router.routing_type.index("global_aux_loss")]
+    if math.isclose(used, configured):
+        return False
+    if not math.isclose(used, configured * missing_factor):
+        warn_left_alone(ID, OTHER_CODE)
+    return True
 
 
 def _probe(router: TopKRouter, dp_size: int, is_padded: bool) -> tuple[int, bool]:
@@ -151,11 +156,7 @@ def _probe(router: TopKRouter, dp_size: int, is_padded: bool) -> tuple[int, bool
     first, second = measure(6), measure(2)
     if first in (1, dp_size) and second in (first, first / 2):
         return int(first), second != first
-    warn_left_alone(
-        ID,
-        "Other code changes how strongly global_aux_loss is scaled, so the fix leaves it alone. "
-        "Megatron makes it too weak by the DP size: check that your code allows for that.",
-    )
+    warn_left_alone(ID, OTHER_CODE)
     return NO_BUG
 
 
@@ -165,20 +166,27 @@ def wrap_attach(original: Function) -> Function:
     takes_num_tokens = "aux_loss_scale_num_tokens" in names
 
     def attach(self: TopKRouter, *args: Any, **kwargs: Any) -> Any:
-        prober = _get_prober(self)
-        if prober is None or prober.routed_before is None or probing.is_running:
+        state = _get_state(self)
+        if state is None or state.routed_before is None or probing.is_running:
             return original(self, *args, **kwargs)
         arguments = Arguments(names, args, kwargs)
+        missing_factor, assumes_equal_sizes = state.bugs[state.is_padded]
+        # This is decided once, so that a coefficient that follows a schedule makes no jump.
+        if missing_factor > 1 and state.has_own_coefficient is None:
+            used = arguments.get("aux_loss_coeff")
+            state.has_own_coefficient = _has_own_coefficient(self, used, missing_factor)
+        if state.has_own_coefficient or not _should_correct(missing_factor, assumes_equal_sizes):
+            return original(self, *args, **kwargs)
         routed = _count_routed_tokens(self)
-        tokens_now = ((routed - prober.routed_before) / self.topk).clamp(min=1)
+        tokens_now = ((routed - state.routed_before) / self.topk).clamp(min=1)
         tokens_so_far = (routed / self.topk).clamp(min=1)
 
         # `ratio` corrects the loss itself, and `factor` only its gradient.
         ratio: Tensor | float = 1.0
-        factor: Tensor | float = float(prober.missing_factor)
-        if prober.assumes_equal_sizes:
+        factor: Tensor | float = float(missing_factor)
+        if assumes_equal_sizes:
             unpadded = len(arguments.get("activation")) * self.tp_dp_cp_group.size()
-            assumed = tokens_now if prober.is_padded else unpadded
+            assumed = tokens_now if state.is_padded else unpadded
             ratio = (
                 cast("Tensor", self.ga_steps) * assumed * assumed / (tokens_so_far * tokens_now)
             ).float()
@@ -210,11 +218,13 @@ FIX = Fix(
     affected={"megatron-core": Releases("0.15")},
     requires="num_experts and moe_aux_loss_coeff and 'global_aux_loss' in "
     "moe_router_load_balancing_type",
-    triggers=[When("data_parallel_size > 1"), When(only_if="the microbatches differ in size")],
+    triggers=[
+        When("data_parallel_size > 1"),
+        When(only_if="the microbatches differ in size, or the router is compiled"),
+    ],
     check_finds=("gradient",),
     targets=[
         PROBE_TARGET,
-        Target(wrap_init, f"{ROUTER}.__init__(self)"),
         Target(
             wrap_loss,
             f"{ROUTER}._apply_global_aux_loss(self, probs)",
@@ -224,5 +234,4 @@ FIX = Fix(
         Target(wrap_attach, f"{ROUTER}.{ATTACH}", innermost=True),
     ],
     report=f"{MEGATRON_LM}/issues/3672",
-    opt_in=True,
 )
