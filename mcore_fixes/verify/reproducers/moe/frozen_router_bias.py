@@ -1,8 +1,10 @@
-"""Routes tokens through a frozen router, and runs the update that ends a step."""
+"""Routes tokens through a frozen router with an adapter, and runs the update that ends a step."""
 
 from __future__ import annotations
 
 import importlib
+
+import torch
 
 from megatron.core import parallel_state
 
@@ -25,6 +27,7 @@ def run() -> object:
         moe_router_score_function="sigmoid",
         moe_router_bias_update_rate=0.5,
     ).requires_grad_(False)
+    router.register_parameter("lora_A", torch.nn.Parameter(on_device([0])))
     router(on_device([[[1, 0]]] * 2))
     importlib.import_module(FINALIZE)._update_router_expert_bias([router], router.config)
     return plain(router.expert_bias)

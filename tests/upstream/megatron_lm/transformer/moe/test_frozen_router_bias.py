@@ -35,6 +35,7 @@ class TestFrozenRouterBias:
             router.weight.data.copy_(torch.eye(2))
             router.requires_grad_(not is_frozen)
             router(torch.tensor([[[1.0, 0.0]]] * 4).cuda())  # all go to the first expert
+        routers.register_parameter('lora_A', torch.nn.Parameter(torch.zeros(1).cuda()))
         _update_router_expert_bias([routers], config)
 
         right = [[0, 0] if is_frozen else [-0.25, 0.25] for is_frozen in frozen]
