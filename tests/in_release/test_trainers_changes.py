@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -267,3 +268,99 @@ def test_fix_that_cannot_count_says_so():
 
     [(gradient, reason)] = on_ranks(work, 1)
     assert gradient == 2 and "cannot count" in reason
+
+
+@only_without_cp
+def test_loss_function_that_runs_a_teacher_through_the_schedule():
+    def work():
+        import_plugin()
+        parallel_state.initialize_model_parallel(context_parallel_size=2)
+        router = _router.make(moe_aux_loss_coeff=1.0)
+        router.set_input_tensor, router.model_type = id, ModelType.encoder_or_decoder
+        tokens = on_device([1, 0]).repeat(4, 1, 1)
+
+        def run(loss_func, forward_only):
+            get_forward_backward_func()(
+                forward_step_func=lambda data, model: (model(tokens)[0], loss_func),
+                data_iterator=None,
+                model=router,
+                num_microbatches=1,
+                seq_length=4,
+                micro_batch_size=1,
+                forward_only=forward_only,
+            )
+
+        def plain_loss(output):
+            return 0 * output.sum(), torch.tensor(1), {}
+
+        def with_teacher(output):
+            with torch.no_grad():
+                run(plain_loss, forward_only=True)
+            return plain_loss(output)
+
+        run(with_teacher, forward_only=False)
+        weight = torch.eye(2, requires_grad=True)
+        (2 * weight[:, 0].softmax(0)[0]).backward()
+        return float(router.weight.grad[0, 0] / weight.grad[0, 0])
+
+    assert on_ranks(work) == [pytest.approx(1)] * 2
+
+
+@pytest.mark.skipif(not _router.HAS_GLOBAL_LOSS, reason="from 0.15")
+@pytest.mark.parametrize("factor, warnings", [(2, 0), (0.3, 1)], ids=["own cure", "own taste"])
+def test_a_factor_in_the_coefficient_of_the_global_loss(factor, warnings):
+    def work():
+        around(TopKRouter, "get_aux_loss_coeff", lambda inner, *args: factor * inner(*args))
+        parallel_state.initialize_model_parallel()
+        return strengths(steps=2, kind="global_aux_loss")
+
+    without, fixed, logged = without_and_with(work, 2)
+    assert fixed == without == [pytest.approx([factor / 2] * 2)] * 2 and len(logged) == warnings
+
+
+def count_over_cp(mask):
+    total = mask.sum()
+    dist.all_reduce(total, group=parallel_state.get_context_parallel_group())
+    return total
+
+
+# Each returns its own rank's count.
+LOSS_FUNCTIONS = {
+    "plain": lambda losses, mask: (losses * mask).sum(),
+    "logs over CP": lambda losses, mask: (count_over_cp(mask), (losses * mask).sum())[1],
+    "weights its sum": lambda losses, mask: (
+        (losses * mask).sum() * (2 * mask.sum() / count_over_cp(mask))
+    ),
+    "weights by a float": lambda losses, mask: (
+        (losses * mask).sum() / float(count_over_cp(mask)) * float(mask.sum()) * 2
+    ),
+    "weights its mask": lambda losses, mask: (
+        losses * (mask * 2 * mask.sum() / count_over_cp(mask))
+    ).sum(),
+}
+
+
+@needs_the_bug("cp-masked-loss")
+@pytest.mark.parametrize("name", LOSS_FUNCTIONS)
+@pytest.mark.parametrize("second_mask", [[1, 1, 1], [0, 0, 0]], ids=["uneven", "empty"])
+def test_a_masked_loss_is_corrected_once(name, second_mask):
+    def work():
+        config, weight = _models.start(cp=2), on_device(1).requires_grad_()
+        rows = [([8, 9, 9], [1, 0, 0]), ([0, 0, 0], second_mask)]
+        values, mask = map(on_device, rows[dist.get_rank()])
+
+        def loss_func(losses):
+            return LOSS_FUNCTIONS[name](losses, mask), mask.sum().int(), {}
+
+        get_forward_backward_func()(
+            forward_step_func=lambda data, model: (weight * values, loss_func),
+            data_iterator=None,
+            model=SimpleNamespace(config=config, model_type=None, set_input_tensor=id),
+            num_microbatches=1,
+            seq_length=3,
+            micro_batch_size=1,
+        )
+        return _models.mean_over_ranks(weight.grad)
+
+    _, fixed, logged = without_and_with(work, 2)
+    assert fixed == [8 / (1 + sum(second_mask))] * 2 and logged == []

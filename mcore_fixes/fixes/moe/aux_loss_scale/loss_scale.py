@@ -28,6 +28,7 @@ _probed: dict[object, bool] = {}
 
 @contextmanager
 def correcting(step: Step) -> Iterator[None]:
+    outer_factor, _current.factor = _current.factor, 1  # a loss function may run a teacher's step
     factor = _find_factor(step) if is_watching(ID) else None
     if factor and step.config.calculate_per_token_loss:
         token_count.start_step(step, missing_microbatches=factor)
@@ -36,7 +37,7 @@ def correcting(step: Step) -> Iterator[None]:
     try:
         yield
     finally:
-        _current.factor = 1
+        _current.factor = outer_factor
 
 
 def wrap_set_loss_scale(original: Function) -> Function:

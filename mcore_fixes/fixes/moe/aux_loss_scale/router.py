@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import operator
 import sys
+import weakref
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -76,8 +77,12 @@ class Prober:
     """One for each router. torch.compile can call its method outside the graph, as it traces."""
 
     def __init__(self, router: TopKRouter) -> None:
-        self.router = router
+        self.router = weakref.ref(router)  # which holds us
         self.causes: dict[tuple[str, bool, bool], tuple[str, ...]] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of the router gets None, and makes a prober of its own."""
+        return type(None), ()
 
     @never_compiled
     def find_factor(self, method: str, is_batched: bool, is_padded: bool) -> tuple[Any, ...]:
@@ -103,7 +108,7 @@ def wrap_loss(original: Function) -> Function:
         arguments = Arguments(names, args, kwargs)
         bsz = operator.index(arguments.get("bsz") or 1)  # which makes it a constant in a graph
         is_padded = bool(arguments.get("with_padding_mask"))
-        if not hasattr(self, PROBER):  # it was built before the plugin was imported
+        if getattr(self, PROBER, None) is None:  # it is a copy, or older than the plugin's import
             setattr(self, PROBER, Prober(self))
         tp_cp_size, *causes = getattr(self, PROBER).find_factor(method, bsz > 1, is_padded)
         if not causes:
@@ -176,7 +181,8 @@ def _is_per_token(router: TopKRouter) -> bool:
 def _find_factor(prober: Prober, method: str, is_batched: bool, is_padded: bool) -> tuple[Any, ...]:
     from megatron.core import parallel_state
 
-    router = prober.router
+    router = prober.router()
+    assert router is not None
     group = getattr(router, "tp_cp_group", None)
     tp_cp_size = (group or parallel_state.get_tensor_and_context_parallel_group()).size()
     if not _is_in_use(router, method):
