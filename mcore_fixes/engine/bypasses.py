@@ -2,7 +2,8 @@
 
 A subclass, a method set on one object or a private schedule leaves our wrapper in its place, so the
 fix looks applied. But some wrappers have to run in every training step. When a model finishes its
-first step, we name each fix whose trigger its config meets, and whose wrapper has not run.
+first step, we name each fix whose trigger its config meets, and whose wrapper has not run,
+though the module that should call it has.
 """
 
 from __future__ import annotations
@@ -16,11 +17,14 @@ from . import failures, gate, registry
 from .log import describe, warn_once
 
 if TYPE_CHECKING:
-    from torch.nn import Module
+    from torch.nn import Module, Parameter
+    from torch.utils.hooks import RemovableHandle
 
     from megatron.core.transformer import TransformerConfig
 
-_checked_chunks: weakref.WeakSet[Module] = weakref.WeakSet()
+# By chunk: the hooks that watch its second step.
+_checked_chunks: weakref.WeakKeyDictionary[Module, list[RemovableHandle]]
+_checked_chunks = weakref.WeakKeyDictionary()
 
 
 def wrap(original: Function) -> Function:
@@ -39,19 +43,47 @@ def wrap(original: Function) -> Function:
 def _check_new_chunks(model: Sequence[Module]) -> None:
     for chunk in model:
         if chunk in _checked_chunks:
+            for hook in _checked_chunks[chunk]:
+                hook.remove()
+            _checked_chunks[chunk].clear()
             continue
-        _checked_chunks.add(chunk)
+        _checked_chunks[chunk] = []
         # A trainer may have replaced a function since the process groups were set up.
         failures.announce(failures.find_failures(registry.records), is_strict=False)
-        for module in _one_module_of_each_class(chunk):
-            for fix in registry.fixes().values():
-                for place in _find_bypassed_places(fix, module):
-                    gate.warn_left_alone(fix.id, _describe_bypass(place))
+        for module in _one_training_module_of_each_class(chunk):
+            if not _list_bypasses(module):
+                continue
+            if any(map(_has_gradient, module.parameters())):
+                _warn_of_bypasses(module)
+            else:  # it is frozen or idle, and the next step shows which
+                _checked_chunks[chunk].append(module.register_forward_hook(_warn_if_it_trains))
 
 
-def _one_module_of_each_class(chunk: Module) -> list[Module]:
-    configured = [module for module in chunk.modules() if "config" in vars(module)]
+def _one_training_module_of_each_class(chunk: Module) -> list[Module]:
+    configured = [m for m in chunk.modules() if "config" in vars(m) and m.training]
     return list({type(module): module for module in configured}.values())
+
+
+def _has_gradient(parameter: Parameter) -> bool:
+    gradient = getattr(parameter, "main_grad", parameter.grad)
+    return gradient is not None and bool(getattr(gradient, "_local_tensor", gradient).any())
+
+
+def _warn_if_it_trains(module: Module, inputs: object, output: object) -> None:
+    import torch
+
+    if module.training and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        _warn_of_bypasses(module)
+
+
+def _warn_of_bypasses(module: Module) -> None:
+    for fix, place in _list_bypasses(module):
+        gate.warn_left_alone(fix.id, _describe_bypass(place))
+
+
+def _list_bypasses(module: Module) -> list[tuple[Fix, Place]]:
+    fixes = registry.fixes().values()
+    return [(fix, place) for fix in fixes for place in _find_bypassed_places(fix, module)]
 
 
 def _find_bypassed_places(fix: Fix, module: Module) -> Iterator[Place]:

@@ -11,6 +11,7 @@ import torch
 
 import mcore_fixes
 from mcore_fixes.engine import reports
+from mcore_fixes.standins import training as training_on_cpu
 from mcore_fixes.standins import transformer_engine as te_on_cpu
 from mcore_fixes.verify.reproducers import _models
 from mcore_fixes.verify.reproducers._common import on_device
@@ -21,6 +22,8 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.spec_utils import build_module
+from tools.oracle import building, training
+from tools.oracle.options import case_of
 
 from .conftest import import_plugin, on_ranks
 
@@ -61,7 +64,7 @@ class CallingMegatron(MLASelfAttention):
 
 def test_a_subclass_with_a_copy_is_named_in_the_log_the_status_and_the_report(tmp_path):
     def work():
-        logged = import_plugin(MCORE_FIXES_REPORT=str(tmp_path), MCORE_FIXES_ENABLE="")
+        logged = import_plugin(MCORE_FIXES_REPORT=str(tmp_path))
         bypassed = take_a_step(with_a_copy(), tp=2, calculate_per_token_loss=True)
         reports.write()
         assert mcore_fixes.status()["mla-tp-gradients"]["state"] == "applied"
@@ -102,33 +105,99 @@ def test_a_function_that_is_replaced_after_start_up_is_announced_at_the_first_st
     assert len(warnings) == 1
 
 
+def resume(saved_lr=6, flags=None, after_loading=lambda optimizer: None):
+    """The rate of the first step of a job that asks for 1. Its checkpoint has decayed by half."""
+    config = _models.start()
+    saved, resumed = (
+        get_megatron_optimizer(
+            OptimizerConfig(lr=lr, min_lr=0), [under_ddp(config, torch.nn.Linear(1, 1))]
+        )
+        for lr in (saved_lr, 1)
+    )
+    for group in saved.param_groups:
+        group["lr"] = saved_lr / 2
+    if flags is not None:
+        schedulers = [
+            OptimizerParamScheduler(each, 0, lr, 0, 0, 2, "linear", 0, 0, 9, "constant", **flags)
+            for each, lr in ((saved, saved_lr), (resumed, 1))
+        ]
+        schedulers[0].step(1)
+    resumed.load_state_dict(saved.state_dict())
+    if flags is not None:
+        schedulers[1].load_state_dict(schedulers[0].state_dict())
+    after_loading(resumed)
+    resumed.step()
+    return resumed.param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize("flags", [None, {}], ids=["NeMo 2", "ms-swift"])
+def test_a_new_rate_that_would_be_ignored_stops_the_job(flags):
+    def work():
+        import_plugin()
+        with pytest.raises(
+            RuntimeError, match=r"max_lr=1.*checkpoint's max_lr=6.*For the new ones"
+        ):
+            resume(flags=flags)
+
+    on_ranks(work, size=1)
+
+
+def set_the_rate(optimizer):
+    for group in optimizer.param_groups:
+        group["lr"] = 1
+
+
 @pytest.mark.parametrize(
-    "flags, resumed_lr, is_warned",
+    "options, enabled, rate",
     [
-        (None, 6, True),  # no scheduler of Megatron's, as in NeMo 2
-        ({}, 6, True),  # as in ms-swift
-        ({"use_checkpoint_opt_param_scheduler": True}, 6, False),
-        (
-            {"use_checkpoint_opt_param_scheduler": False, "override_opt_param_scheduler": True},
-            1,
-            False,
-        ),
+        ({"saved_lr": 1}, "", 0.5),
+        ({"saved_lr": 1, "flags": {}}, "", 0.5),
+        ({"after_loading": set_the_rate}, "", 1),
+        ({"flags": {}}, "resume-lr", 0.5),
+        ({"flags": {"use_checkpoint_opt_param_scheduler": True}}, "", 3),
     ],
 )
-def test_a_trainer_that_cannot_override_the_learning_rate(flags, resumed_lr, is_warned):
+def test_the_ways_to_either_rate(options, enabled, rate):
     def work():
-        logged, config = import_plugin(), _models.start()
-        saved, resumed = (
-            get_megatron_optimizer(
-                OptimizerConfig(lr=lr, min_lr=0), [under_ddp(config, torch.nn.Linear(1, 1))]
-            )
-            for lr in (6, 1)
-        )
-        if flags is not None:
-            OptimizerParamScheduler(
-                resumed, 0, 1, 0, 0, 9, "constant", 0, 0, 9, "constant", **flags
-            )
-        resumed.load_state_dict(saved.state_dict())
-        return resumed.param_groups[0]["max_lr"], any("cannot tell" in line for line in logged)
+        import_plugin(MCORE_FIXES_ENABLE=enabled)
+        return resume(**options)
 
-    assert on_ranks(work, size=1) == [(resumed_lr, is_warned)]
+    assert on_ranks(work, size=1) == [rate]
+
+
+def finish_two_steps(case_name, prepare):
+    """Returns the fixes that they bypassed."""
+    training_on_cpu.install()
+    case = case_of(case_name)
+    [model], optimizer = building.build(case)
+    prepare(model.module)
+    for step in range(2):
+        training.forward_and_backward(case, [model], optimizer, step)
+    return {i for i, each in mcore_fixes.status().items() if BYPASSED in each["reason"]}
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_frozen_router_counts_only_in_training_mode(is_training):
+    def prepare(model):
+        for router in (layer.mlp.router for layer in model.decoder.layers):
+            router.requires_grad_(False).train(is_training)
+            router._apply_global_aux_loss = lambda probs, *args, **kwargs: probs  # its own copy
+
+    def work():
+        import_plugin()
+        return finish_two_steps("dp+global-aux", prepare)
+
+    assert on_ranks(work) == [{"global-aux-loss"} if is_training else set()] * 2
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_an_mtp_block_that_the_step_skips(is_frozen):
+    def prepare(model):
+        model.mtp.requires_grad_(not is_frozen)
+        model._postprocess = lambda hidden_states, **unused: hidden_states.sum(-1).T
+
+    def work():
+        import_plugin()
+        return finish_two_steps("mtp+untied", prepare)
+
+    assert on_ranks(work, size=1) == [set()]
