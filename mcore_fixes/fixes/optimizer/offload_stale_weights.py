@@ -1,7 +1,7 @@
 """With the optimizer offloaded, loaded weights are overwritten by those that it was built with.
 
 The offloaded optimizer steps private copies of the weights, and writes them back over the model.
-`reload_model_params` and the loader of the `torch` format leave some of those copies as they were.
+`reload_model_params` and the loaders that do not load in place leave some copies as they were.
 We compare them with what was loaded, and refresh them if they differ.
 """
 
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, cast
 from ...engine.gate import is_on, never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments, replacing_attribute
-from .._upstream import DISTRIBUTED_OPTIMIZER, MEGATRON_LM, OFFLOADED_OPTIMIZER
+from .._upstream import DISTRIBUTED_OPTIMIZER, MEGATRON_LM, OFFLOADED_OPTIMIZER, OPTIMIZER
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,6 +54,17 @@ def wrap_reload(original: Function) -> Function:
         return result
 
     return _copy_model_params_to_main_params
+
+
+def wrap_fp32_reload(original: Function) -> Function:
+    def reload_model_params(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        stale = _find_copies_behind_the_weights(self)
+        if stale and should_fix(ID, MESSAGE):
+            _refresh(self.optimizer, stale)
+        return result
+
+    return reload_model_params
 
 
 def wrap_dummy_step(original: Function) -> Function:
@@ -105,6 +116,11 @@ def _list_copies(offloaded: HybridDeviceOptimizer) -> list[Copy]:
 @never_raises(ID)
 def _find_stale_copies(offloaded: HybridDeviceOptimizer) -> list[Copy]:
     return [each for each in _list_copies(offloaded) if each.is_stale()]
+
+
+@never_raises(ID)
+def _find_copies_behind_the_weights(optimizer: Any) -> list[Copy] | None:
+    return _find_stale_copies(optimizer.optimizer) if _is_offloaded(optimizer) else None
 
 
 @never_raises(ID)
@@ -173,13 +189,24 @@ FIX = Fix(
             releases=Releases(fixed_in="0.13"),
             only_if="weights are loaded without optimizer state after the optimizer was built",
         ),
+        When(
+            "not use_distributed_optimizer",
+            only_if="weights are loaded without optimizer state after the optimizer was built",
+        ),
+        When(only_if="it resumes from a local checkpoint, or otherwise does not load in place"),
         When(releases=Releases("0.20"), only_if="the model has fp32 weights"),
     ],
     check_finds=("update",),
     targets=[
         Target(wrap_reload, f"{DISTRIBUTED_OPTIMIZER}._copy_model_params_to_main_params(self)"),
         Target(wrap_dummy_step, f"{OFFLOADED_OPTIMIZER}.dummy_step(self)"),
-        Target(wrap_loader, f"{DISTRIBUTED_OPTIMIZER}.load_parameter_state_from_dp_zero(self)"),
+        Target(wrap_fp32_reload, f"{OPTIMIZER}:FP32Optimizer.reload_model_params(self)"),
+        Target(
+            wrap_loader,
+            f"{DISTRIBUTED_OPTIMIZER}.load_parameter_state_from_dp_zero(self)",
+            f"{DISTRIBUTED_OPTIMIZER}.load_parameter_state_from_dp_reshardable(self)",
+            f"{DISTRIBUTED_OPTIMIZER}.load_parameter_state_from_fs_bucket_space(self)",
+        ),
     ],
     report=f"{MEGATRON_LM}/issues/5071",
 )

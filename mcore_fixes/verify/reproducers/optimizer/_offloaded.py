@@ -22,6 +22,13 @@ if not hasattr(OptimizerConfig, "optimizer_cpu_offload"):
     raise Absent("This release cannot offload the optimizer.")
 
 
+class HostAdam(torch.optim.AdamW):
+    """Megatron tells the host's optimizer from the GPU's by its class.
+
+    Without Transformer Engine and apex both are torch's, and loading moves all state to the host.
+    """
+
+
 def build(config: TransformerConfig, is_precision_aware: bool, fraction: float = 1) -> Trainable:
     """Both weights start at 5. `fraction` of them are stepped on the host."""
     # No weight here is in fp8, and without Transformer Engine 0.12 raises in this function.
@@ -41,5 +48,6 @@ def build(config: TransformerConfig, is_precision_aware: bool, fraction: float =
             optimizer_offload_fraction=fraction,
         )
     model = DistributedDataParallel(config, ddp_config, weights)
-    chain = get_megatron_optimizer(settings, [model])
+    with mock.patch("megatron.core.optimizer.CPUAdam", HostAdam):
+        chain = get_megatron_optimizer(settings, [model])
     return Trainable(weights, getattr(chain, "chained_optimizers", [chain])[0])
