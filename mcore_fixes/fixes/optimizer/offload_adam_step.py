@@ -1,7 +1,8 @@
-"""After a resume with the optimizer offloaded, Adam's step count is wrong, through two bugs.
+"""After a resume with the optimizer offloaded, Adam's step count is wrong, through three bugs.
 
 The `dp_reshardable` format overwrites the host's restored count with that of its loading template.
-And the GPU's FusedAdam is set back to the restored count before every step.
+And the GPU's FusedAdam is set back to the restored count before every step. And if nothing is
+stepped on the host, no count is saved.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import is_on, never_raises, should_fix
+from ...engine.gate import is_on, never_raises, should_fix, warn_left_alone
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments
 from .._upstream import DISTRIBUTED_OPTIMIZER, MEGATRON_LM, OFFLOADED_OPTIMIZER
@@ -30,6 +31,35 @@ STUCK = (
     "The offloaded optimizer would set the GPU's Adam back to the checkpoint's step count before "
     "every step. The fix lets that count advance."
 )
+NOT_SAVED = (
+    "At an offload fraction of 0, the checkpoint would hold no step count for Adam. The fix saves "
+    "that of the GPU's optimizer."
+)
+NOT_IN_THE_FILE = (
+    "The checkpoint holds no step count for Adam, because it was saved at an offload fraction of 0 "
+    "without this fix. Bias correction starts anew. To prevent that, set 'step' in each of the "
+    "optimizer's param_groups after loading."
+)
+
+
+def wrap_state_dict(original: Function) -> Function:
+    def state_dict(self: DistributedOptimizer, *args: Any, **kwargs: Any) -> Any:
+        state = original(self, *args, **kwargs)
+        count = _find_count_left_out(self, state)
+        if count and should_fix(ID, NOT_SAVED):
+            for group in state["optimizer"]["param_groups"]:
+                group["step"] = count
+        return state
+
+    return state_dict
+
+
+@never_raises(ID)
+def _find_count_left_out(optimizer: DistributedOptimizer, state: dict[str, Any]) -> int | None:
+    on_gpu = getattr(getattr(optimizer, "optimizer", None), "gpu_optimizer", None)
+    if on_gpu is None or any("step" in group for group in state["optimizer"]["param_groups"]):
+        return None
+    return max(int(group.get("step", 0)) for group in on_gpu.param_groups)
 
 
 def wrap_loading(original: Function) -> Function:
@@ -50,6 +80,9 @@ def wrap_loading(original: Function) -> Function:
 def _find_count_at_risk(
     optimizer: DistributedOptimizer, model_param: Tensor, tensors: dict[str, Tensor]
 ) -> Tensor | None:
+    offloaded = optimizer.optimizer
+    if hasattr(offloaded, "gpu_optimizer") and not any("step" in g for g in offloaded.param_groups):
+        warn_left_alone(ID, NOT_IN_THE_FILE)
     if "step" not in tensors:
         return None
     group_index, position = optimizer.model_param_group_index_map[model_param]
@@ -120,6 +153,7 @@ FIX = Fix(
     ],
     check_finds=("update",),
     targets=[
+        Target(wrap_state_dict, f"{DISTRIBUTED_OPTIMIZER}.state_dict(self)"),
         Target(
             wrap_loading,
             f"{DISTRIBUTED_OPTIMIZER}._set_main_param_and_optimizer_states(self, model_param, "

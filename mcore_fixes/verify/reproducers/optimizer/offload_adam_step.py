@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
 
 from .... import projects
@@ -37,9 +39,10 @@ def run() -> object:
     optimizer.load_state_dict(loaded)
 
     for state in optimizer.optimizer.state.values():
-        state["step"] = state["step"].clone()  # one shared count is resume-adam-step's bug
+        if "step" in state:  # one count for all is resume-adam-step's bug
+            state["step"] = state["step"].clone()
     [on_host], on_gpu = optimizer.optimizer.cpu_optimizers, optimizer.optimizer.gpu_optimizer
-    if type(on_gpu) is type(on_host):
+    if isinstance(on_gpu, torch.optim.AdamW):
         on_gpu.register_step_pre_hook(_count_as_fused_adam)
     optimizer.step()
     optimizer.step()

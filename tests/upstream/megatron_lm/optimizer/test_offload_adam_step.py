@@ -32,6 +32,11 @@ def folder():
         shutil.rmtree(shared[0])
 
 
+class HostAdam(torch.optim.AdamW):
+    """Without Transformer Engine and apex, Megatron would take the GPU's Adam for the host's."""
+
+
+@mock.patch('megatron.core.optimizer.CPUAdam', HostAdam)
 @mock.patch('megatron.core.optimizer.optimizer_config.is_te_min_version', bool, create=True)
 def build(value, fraction):
     """Each rank gets a part of several parameters. Transformer Engine need not be there."""
@@ -106,7 +111,7 @@ def test_the_counts_go_on_after_loading(fraction, folder):
     assert_as_plain_adam(optimizer, 1.0, [1, -2, 3, 4, -1, 2])
 
 
-@pytest.mark.parametrize('fraction', [1.0, 0.5])
+@pytest.mark.parametrize('fraction', [1.0, 0.5, 0.0])
 @pytest.mark.parametrize('sharding', ['dp_reshardable', 'fully_reshardable'])
 def test_resuming_from_a_distributed_checkpoint(sharding, fraction, folder, monkeypatch):
     monkeypatch.setenv('TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD', '1')  # the groups name a class
