@@ -65,7 +65,9 @@ def facts(fix: Fix) -> str:
     if fix.checkpoints != TRAINED_WITH_THE_BUG:
         listed["Checkpoints"] = fix.checkpoints
     if fix.opt_in:
-        listed["Opt-in"] = f"It only observes, unless you set `MCORE_FIXES_ENABLE={fix.id}`."
+        listed["Opt-in"] = fix.opt_in
+    if fix.is_plugin_only:
+        listed["Patch"] = "There is none, so keep the plugin on for it."
     if not fix.observable:
         listed["Hits"] = "It counts none, since that would take a collective or a device sync."
     if not fix.every_rank:
@@ -93,8 +95,7 @@ def index() -> str:
     for area, fixes in areas().items():
         rows = []
         for fix in fixes:
-            name = f"{link(fix)} (opt-in)" if fix.opt_in else link(fix)
-            rows.append([name, fix.damage.value, fix.symptom, affected(fix)])
+            rows.append([link(fix), fix.damage.value, fix.symptom, affected(fix)])
         sections.append(
             f"## {title(area)}\n\n{table(['Fix', 'Damage', 'Symptom', 'Affected'], rows)}"
         )

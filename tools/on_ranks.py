@@ -3,7 +3,6 @@
     python -m tools.on_ranks [--nccl] [FILE ...]
 
 Unlike torchrun it imports the frameworks once, and survives a file whose ranks hang or abort.
-The tests of opt-in fixes need MCORE_FIXES_ENABLE=all.
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
     ./dev sweep megatron-core==0.16.1 [--cases N] [--seed N] [CASE ...]
 
 A case is its options joined with `+`, as in sp+ep+per-token: see tools/oracle/options.py. Each runs
-with the opt-in fixes on. One that could meet their bugs also runs as the default install has it.
+as the default install has it.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def oracle(
     variables["MCORE_FIXES_RECORD"] = "1"
     with subprocess.Popen(
         [setup.base.interpreter(), "-m", "tools.oracle", *keeping],
-        env={**setup.environment(), "MCORE_FIXES_ENABLE": "all", **variables},
+        env={**setup.environment(), **variables},
         cwd=environments.ROOT,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -80,14 +80,6 @@ def false_triggers(name: str, hits: list[str], version: str, te: str | None = No
         if is_too_narrow or is_too_wide:
             found.append(fix_id)
     return found
-
-
-def can_meet_opt_in_bug(name: str, version: str, te: str) -> bool:
-    """Where `audit` says that it depends, the only cause that a case can have is its loss mask."""
-    case, said = case_of(name), audit_case(name, version, te)
-    verdicts = {each for fix in registry.fixes().values() if fix.opt_in for each in said[fix.id]}
-    is_masked = case.uneven_masks or case.empty_masks
-    return audit.EXPOSED in verdicts or (is_masked and audit.DEPENDS in verdicts)
 
 
 def random_cases(seed: int, count: int, verdict: Oracle) -> Iterator[str]:
@@ -131,34 +123,28 @@ def main() -> int:
     release = arguments.release
     te = arguments.transformer_engine or environments.TE_FOR_TORCH[release.torch]
     setup = environments.setup_for(release).beside(f"transformer-engine=={te}")
-    kinds: dict[str, Counter[str]] = {"with opt-in fixes": Counter(), "by default": Counter()}
+    kinds: Counter[str] = Counter()
     failures = []
     with oracle(setup, arguments.verbose, arguments.keep_in) as verdict:
         for name in arguments.names or random_cases(arguments.seed, arguments.cases, verdict):
             found = verdict(name)
-            may_differ = can_meet_opt_in_bug(name, release.version, te)
-            by_default = verdict(f"{name}+default") if may_differ else found
-            kinds["with opt-in fixes"][found["kind"]] += 1
-            kinds["by default"][by_default["kind"]] += 1
+            kinds[found["kind"]] += 1
             print(name, found["kind"], *found["hits"], found["detail"], flush=True)
-            if by_default["kind"] != found["kind"]:
-                print("  by default:", by_default["kind"], *by_default["suspects"])
             if found["kind"] in FAILURES:
                 failures.append(name)
             elif found["kind"] == "refused":
                 continue
             elif false := false_triggers(name, found["hits"], release.version, te):
-                kinds["with opt-in fixes"]["with a false trigger"] += 1
+                kinds["with a false trigger"] += 1
                 print("  with a false trigger:", *false)
-        for install, counts in kinds.items():
-            print(f"{install}:", ", ".join(f"{count} {kind}" for kind, count in counts.items()))
+        print(", ".join(f"{count} {kind}" for kind, count in kinds.items()))
         smallest: list[str] = []
         for name in [] if arguments.no_shrinking else failures:
             # A known small failure inside it saves the search.
             if not any(set(each.split("+")) <= set(name.split("+")) for each in smallest):
                 smallest.append(shrunk(name, verdict))
                 print(f"smallest: {smallest[-1]}: {verdict(smallest[-1])['detail']}", flush=True)
-    return int(bool(failures or kinds["with opt-in fixes"]["with a false trigger"]))
+    return int(bool(failures or kinds["with a false trigger"]))
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def _show_exposed(finding: Finding, has_several: bool) -> None:
     say_beside("  upstream", upstream, INDENT)
     say_beside("  checkpoint", fix.checkpoints, INDENT)
     if fix.opt_in:
-        say_beside("  opt-in", f"To turn it on, set {settings.ENABLE}={fix.id}.", INDENT)
+        say_beside("  opt-in", fix.opt_in, INDENT)
 
 
 def _show_allowed(finding: Finding) -> None:

@@ -97,7 +97,7 @@ def _survey(arguments: Namespace, trees: list[patching.Tree]) -> list[patching.E
     for fix in arguments.fixes:
         if all(entry.fix is not fix for entry in entries):
             owners = " or ".join(fix.affected)
-            if any(map(bundle.series, fix.affected)):
+            if any(map(bundle.series, fix.affected)) and not fix.is_plugin_only:
                 raise PatchError(f"{fix.id} is for {owners}, which is not there. Check --target.")
             raise PatchError(f"{fix.id} has no patch for {owners}. Use the plugin for it.")
     return entries
@@ -109,7 +109,7 @@ def _as_json(entry: patching.Entry) -> dict[str, object]:
         "project": entry.tree.project,
         "version": entry.tree.version,
         "state": entry.state,
-        "opt_in": entry.fix.opt_in,
+        "opt_in": bool(entry.fix.opt_in),
         "patch": entry.patch.path.name if entry.patch else None,
         "detail": entry.detail,
     }

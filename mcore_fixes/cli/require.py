@@ -33,10 +33,10 @@ def named_fixes(names: Sequence[str]) -> list[Fix]:
 
 
 def default_fixes(names: Sequence[str]) -> list[Fix]:
-    """What `all` adds: each fix that is not opt-in, and is for an installed project."""
+    """What `all` adds: each fix that is for an installed project."""
     if settings.ALL not in names:
         return []
-    fixes = [fix for fix in registry.fixes().values() if not fix.opt_in and fix.id not in names]
+    fixes = [fix for fix in registry.fixes().values() if fix.id not in names]
     return [fix for fix in fixes if any(map(projects.folder, fix.affected))]
 
 

@@ -64,8 +64,6 @@ def _read_mode(fix: Fix) -> Mode:
         return Mode.DISABLE
     if settings.is_named_in(settings.OBSERVE, fix.id):
         return Mode.OBSERVE
-    if fix.opt_in and not settings.is_named_in(settings.ENABLE, fix.id):
-        return Mode.OPT_IN
     return Mode.ON
 
 

@@ -60,7 +60,6 @@ class Mode(Enum):
 
     ON = auto()
     OBSERVE = auto()
-    OPT_IN = auto()  # it observes, because it is opt-in and has not been enabled
     DISABLE = auto()
 
 
@@ -78,7 +77,7 @@ class Record:
 
     @property
     def only_observes(self) -> bool:
-        return self.mode in (Mode.OBSERVE, Mode.OPT_IN)
+        return self.mode is Mode.OBSERVE
 
 
 class Attempt(NamedTuple):

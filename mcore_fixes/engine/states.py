@@ -63,13 +63,7 @@ def state_of(record: Record) -> State:
 
 
 def _notes_of_observer(record: Record, state_if_on: State) -> list[Note]:
-    if record.mode is Mode.OPT_IN:
-        texts = [
-            f"Off (opt-in), so it only observes. To turn it on, set "
-            f"{settings.ENABLE}={record.fix.id}."
-        ]
-    else:
-        texts = [f"Off: it only observes, because {settings.OBSERVE} names it."]
+    texts = [f"Off: it only observes, because {settings.OBSERVE} names it."]
     if not record.fix.observable:
         texts.append("This bug cannot be observed without a collective or a device sync.")
     if state_if_on.name == FAILED:

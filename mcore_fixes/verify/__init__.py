@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from typing import Iterator, NamedTuple, Sequence
 
 from .. import projects
-from ..engine import registry, settings, states
-from ..engine.registry import DISABLED, FAILED, NOT_NEEDED, Mode, State
+from ..engine import states
+from ..engine.registry import DISABLED, FAILED, NOT_NEEDED, State
 from ..fix import Fix
 from ..ranks.launch import CRASH, ERROR, VALUE, Result
 from ..ranks.placement import Placement
@@ -133,8 +133,6 @@ def _notes_on(fix: Fix, verdict: str, found: list[State]) -> list[str]:
     if not_in_force and verdict not in (NOT_AFFECTED, CURED):
         return [f"The fix is {not_in_force[0].name}. {not_in_force[0].reason}"]
     notes = [fix.limit] if verdict == CURED and fix.limit else []
-    if verdict == CURED and registry.records[fix.id].mode is Mode.OPT_IN:
-        notes.append(f"It is opt-in, and off here. To turn it on, set {settings.ENABLE}={fix.id}.")
     return notes
 
 

@@ -59,7 +59,8 @@ class Host:
         self._environment = {**os.environ, **placement.environment, "TORCHDYNAMO_DISABLE": "1"}
         # With this and another working folder, it imports the very packages that we report on.
         self._environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-        self._environment[settings.ENABLE if plugin else settings.DISABLE] = "all"
+        if not plugin:
+            self._environment[settings.DISABLE] = "all"
         for kind in ("FLASH", "FUSED", "UNFUSED"):  # GPTModel asserts that they suit its config
             self._environment.pop(f"NVTE_{kind}_ATTN", None)
         if placement.backend == "gloo":

@@ -74,7 +74,7 @@ def import_plugin(**variables):
     """Do what a first `import mcore_fixes` would do now. Returns the list of its log lines."""
     fixes, logged = list(registry.fixes().values()), Log()
     registry.records.clear()
-    os.environ.update({"MCORE_FIXES_DISABLE": "", "MCORE_FIXES_ENABLE": "all", **variables})
+    os.environ.update({"MCORE_FIXES_DISABLE": "", **variables})
     handler = logging.Handler()
     handler.emit = logged.emit
     logging.getLogger("mcore_fixes").addHandler(handler)

@@ -119,7 +119,7 @@ def sum_the_experts(expert, model):
 def test_experts_that_are_summed_after_finalize_stop_the_job(is_sharded):
     def work():
         import_plugin()
-        with pytest.raises(RuntimeError, match="count twice.*DISABLE=expert-grad-group"):
+        with pytest.raises(RuntimeError, match=r"count twice.*DISABLE=expert-grad-group"):
             step_an_expert(sum_the_experts, is_sharded)
 
     on_ranks(work)

@@ -11,7 +11,7 @@ from .conftest import last_json
 def test_right_run_keeps_every_bit_and_gains_no_operation(version):
     setup = setup_of("megatron-core", version)
     job = "tests/integration/jobs/count_operations.py", "tp+pp", "sp+pp+moe+z-loss"
-    done = setup.run(*job, MCORE_FIXES_ENABLE="all")
+    done = setup.run(*job)
     without = last_json(setup.run(*job, MCORE_FIXES_DISABLE="all"))
     assert "mcore-fixes:" not in done.stderr
     assert done.stderr.count("fixes in force") == 2, "one line for each job, from its first rank"

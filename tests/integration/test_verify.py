@@ -28,8 +28,8 @@ def append(path, text):
 
 def test_disabled_fix_is_still_wrong(affected):
     ids = "Label_Smoothing", "global-aux-loss"
-    code, [row, opt_in] = verify(affected, *ids, MCORE_FIXES_DISABLE="label-smoothing")
-    assert opt_in["verdict"] == "cured" and "opt-in, and off" in opt_in["note"]
+    code, [row, other] = verify(affected, *ids, MCORE_FIXES_DISABLE="label-smoothing")
+    assert other["verdict"] == "cured"
     assert (code, row["verdict"], row["with_fix"]) == (1, "still wrong", "0.972 / 0.372")
     assert "disabled" in row["note"]
 
@@ -39,12 +39,6 @@ def test_release_that_does_not_import(affected, tree):
     code, rows = verify(affected, "pipeline-dtype", "scatter-noncontiguous", ahead=[tree])
     assert (code, [row["verdict"] for row in rows]) == (1, ["could not run", "cured"])
     assert "triton_is_missing" in rows[0]["note"]
-
-
-@pytest.mark.beyond_ci
-def test_opt_in_fix_is_proved_and_called_off(affected):
-    done = affected.run("-m", "mcore_fixes", "verify", "global-aux-loss")
-    assert done.returncode == 0 and "1 cured" in done.stdout and "opt-in, and off" in done.stdout
 
 
 @pytest.mark.parametrize(

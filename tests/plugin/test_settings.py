@@ -13,23 +13,19 @@ def declare(sandbox, options):
 
 
 @pytest.mark.parametrize(
-    "opt_in, variables, state, result, hits",
+    "variables, state, result, hits",
     [
-        (False, {}, "applied", 4, 2),
-        (False, {"OBSERVE": "add-one"}, "disabled", 3, 2),
-        (False, {"OBSERVE": "ALL"}, "disabled", 3, 2),
-        (False, {"OBSERVE": "static"}, "applied", 4, 2),
-        (False, {"OBSERVE": "all", "DISABLE": "add-one"}, "disabled", 3, 0),
-        (True, {}, "disabled", 3, 2),
-        (True, {"ENABLE": "static"}, "disabled", 3, 2),
-        (True, {"ENABLE": "Add_One"}, "applied", 4, 2),
-        (True, {"ENABLE": "all"}, "applied", 4, 2),
-        (True, {"ENABLE": "all", "OBSERVE": "add-one"}, "disabled", 3, 2),
-        (True, {"ENABLE": "all", "DISABLE": "add-one"}, "disabled", 3, 0),
+        ({}, "applied", 4, 2),
+        ({"OBSERVE": "add-one"}, "disabled", 3, 2),
+        ({"OBSERVE": "ALL"}, "disabled", 3, 2),
+        ({"OBSERVE": "static"}, "applied", 4, 2),
+        ({"OBSERVE": "all", "DISABLE": "add-one"}, "disabled", 3, 0),
+        ({"ENABLE": "Add_One"}, "applied", 4, 2),
+        ({"ENABLE": "all", "OBSERVE": "add-one"}, "disabled", 3, 2),
+        ({"ENABLE": "all", "DISABLE": "add-one"}, "disabled", 3, 0),
     ],
 )
-def test_what_a_fix_does(sandbox, opt_in, variables, state, result, hits):
-    declare(sandbox, f"opt_in={opt_in}")
+def test_what_a_fix_does(sandbox, variables, state, result, hits):
     observes = bool(hits) and state == "disabled"
     code = (
         f"{TWICE}found = plugin.status()['add-one']\n"

@@ -96,7 +96,7 @@ class Case:
     reduces_a_view: bool = False
     seed: int = 0  # of the weights and the batches
     fixes_off: tuple[str, ...] = ()
-    is_default_install: bool = False  # without the opt-in fixes
+
     # Bugs of a fork, which the reference does not have.
     planted_scale: float | None = None  # of one gradient
     drops_all_reduce: bool = False  # of the final norm's gradient, under sequence parallelism

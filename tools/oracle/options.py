@@ -109,7 +109,6 @@ OPTIONS: dict[str, Mapping[str, object]] = {
     "gathered": {"gathers_logits": True},
     "view": {"reduces_a_view": True},
     "te-loss": {**_TE, "cross_entropy_loss_fusion": True, "cross_entropy_fusion_impl": "te"},
-    "default": {"is_default_install": True},
     "times-1.1": {"planted_scale": 1.1},
     "times-1.25": {"planted_scale": 1.25},
     "dropped-all-reduce": {"drops_all_reduce": True},

@@ -103,8 +103,6 @@ def train(case: Case, checkpoint: str = "", is_resumed: bool = False) -> Outcome
     for record in records:
         if record.fix.id in case.fixes_off:
             record.mode = Mode.DISABLE
-        elif record.fix.opt_in and case.is_default_install:
-            record.mode = Mode.OPT_IN
     models, optimizer = build(case)
     if is_resumed:
         if isinstance(optimizer.chained_optimizers[0].optimizer, torch.optim.Adam):

@@ -103,6 +103,4 @@ FIX = Fix(
     ],
     report=f"{MEGATRON_LM}/pull/2017",
     upstream_commit="75c07217d1e1a7120fe431670245a03425447f81",
-    limit="If your data files hold padding, the first pad token after a document counts as "
-    "its end, and is trained on.",
 )
