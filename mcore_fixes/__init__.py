@@ -7,12 +7,11 @@ from .engine import startup as _startup
 from .engine.ranks import check_ranks
 from .engine.states import status
 from .fixes import find as _find_fixes
-from .fixes.checkpoint import _mixed_dtypes
 from .version import __version__ as __version__
 
 __all__ = ["check_ranks", "status"]
 
-_own_targets = [_startup.TARGET, _bypasses.TARGET, _mixed_dtypes.TARGET]
+_own_targets = [_startup.TARGET, _bypasses.TARGET]
 if _settings.is_set(_settings.RECORD):
     from .record.wrappers import TARGETS as _RECORDING
 

@@ -6,18 +6,24 @@ from dataclasses import replace
 from typing import NamedTuple, Sequence
 
 from .. import projects, triggers
-from ..fix import Damage, Fix, When
-from ..fixes.checkpoint import _mixed_dtypes
+from ..fix import Damage, Fix, Releases, When
 from ..recipe import Recipe
 from ..recipe.settings import Settings
 from ..releases import TESTED
 from ..triggers import CORE, Versions
 
 EXPOSED, NOT_EXPOSED, DEPENDS = "exposed", "not exposed", "depends"
-MIXED_DTYPES = (
-    "If this model keeps some parameters in fp32 beside 16-bit ones, its distributed optimizer's "
-    "checkpoints can load their state swapped. No fix cures that: see docs/known-bugs.md."
-)
+# What has no fix, because it is a choice of objective.
+CHOICES = {
+    When("num_experts and 'seq_aux_loss' in moe_router_load_balancing_type"): (
+        "If the trainer packs sequences, seq_aux_loss balances each packed row and not each "
+        "document. See docs/known-bugs.md."
+    ),
+    When("mtp_num_layers and calculate_per_token_loss", Releases("0.17")): (
+        "MTP's per-token loss is normalised by each DP rank's own count of targets. See "
+        "docs/known-bugs.md."
+    ),
+}
 
 
 class Judgement(NamedTuple):
@@ -103,7 +109,8 @@ def find_ending_release(finding: Finding) -> str | None:
 
 def list_warnings(jobs: Sequence[Job]) -> list[str]:
     """Of the known bugs that have no fix."""
-    found = [
-        triggers.holds(_mixed_dtypes.TRIGGER, job.recipe.settings, job.versions) for job in jobs
+    return [
+        sentence
+        for trigger, sentence in CHOICES.items()
+        if any(triggers.holds(trigger, job.recipe.settings, job.versions).value for job in jobs)
     ]
-    return [MIXED_DTYPES] if any(each.value or each.unknowns for each in found) else []

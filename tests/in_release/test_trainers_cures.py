@@ -5,16 +5,13 @@ import importlib
 from functools import partial
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from mcore_fixes import status
 from mcore_fixes.engine import registry
 from mcore_fixes.fixes._upstream import FINALIZE
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
 from megatron.core.models.gpt import GPTModel
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.ssm.mamba_mixer import MambaMixer
 from megatron.core.transformer import attention, mlp
@@ -139,26 +136,3 @@ def test_a_table_that_a_trainers_own_code_reads_stays_cut():
 
     (found, logged), _ = on_ranks(work)
     assert found == [0, 2, 0, 2] and "Check the run against one at CP=1" in " ".join(logged)
-
-
-@pytest.mark.parametrize("order", ["16 32", "32 16", "16 16"])
-def test_mixed_dtypes_get_a_warning_if_their_state_is_filed_wrongly(order):
-    from mcore_fixes.verify.reproducers import _models
-
-    def work():
-        logged = import_plugin()
-        dtypes = [torch.float32 if bits == "32" else torch.bfloat16 for bits in order.split()]
-        weights = torch.nn.ParameterList(
-            torch.full((2, 2), index, dtype=dtype) for index, dtype in enumerate(dtypes)
-        )
-        ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=True)
-        model = DistributedDataParallel(_models.start(), ddp_config, weights)
-        config = OptimizerConfig(lr=0, bf16=True, use_distributed_optimizer=True)
-        [optimizer] = get_megatron_optimizer(config, [model]).chained_optimizers
-        optimizer.step()
-        filed = [optimizer._get_main_param_and_optimizer_states(each)["param"] for each in weights]
-        is_swapped = [each[0].item() for each in filed] != [0, 1]
-        return is_swapped, "can load it swapped" in " ".join(logged)
-
-    [(is_swapped, is_warned)] = on_ranks(work, size=1)
-    assert is_swapped == is_warned == (order == "16 32")

@@ -82,8 +82,10 @@ def test_the_worst_that_the_settings_allow_comes_first(audit):
     assert (code, first["id"], first["missing"]) == (0, "optimizer-checkpoint-padding", [])
     damages = [Damage(each["damage"]) for each in found["results"] if each["only_if"]]
     assert damages == sorted(damages, key=list(Damage).index)
-    assert "load their state swapped" in found["warnings"][0]
-    assert audit("--json", "--release", "0.20", "--", *PADDING)[1]["warnings"] == []
+    assert found["warnings"] == []
+    balanced = "--num-experts", "8", "--moe-router-load-balancing-type", "seq_aux_loss"
+    [warning] = audit("--json", "--release", "0.20", "--", *balanced)[1]["warnings"]
+    assert "each packed row" in warning
 
     code, text = audit("--fail-on", "depends", "--release", "0.16", "--", *PADDING)
     assert code == 1 and "layout TP 1, PP 1, CP 1, EP 1, DP unknown" in text
