@@ -29,7 +29,7 @@ MESSAGE = (
     "sums it over TP, unless the trainer does."
 )
 
-_norms_by_chunk: WeakKeyDictionary[Module, list[Module]] = WeakKeyDictionary()
+_layers_by_chunk: WeakKeyDictionary[Module, list[Module]] = WeakKeyDictionary()
 
 
 def wrap(original: Function) -> Function:
@@ -58,23 +58,23 @@ def _find_unreduced(model: Sequence[Module], config: TransformerConfig) -> list[
     return [
         parameter
         for chunk in model
-        for norm in _list_norms(chunk)
-        for parameter in norm.parameters()
+        for layer in _list_layers(chunk)
+        for parameter in layer.get_submodule("out_norm").parameters()
         if parameter.requires_grad
         and _gradient_of(parameter) is not None
         and not (config.sequence_parallel and getattr(parameter, "sequence_parallel", False))
     ]
 
 
-def _list_norms(chunk: Module) -> list[Module]:
-    if chunk not in _norms_by_chunk:
-        _norms_by_chunk[chunk] = [
-            layer.get_submodule("out_norm")
+def _list_layers(chunk: Module) -> list[Module]:
+    if chunk not in _layers_by_chunk:
+        _layers_by_chunk[chunk] = [
+            layer
             for layer in chunk.modules()
             if any(base.__module__.startswith(LAYERS_MODULE) for base in type(layer).__mro__)
             and getattr(layer, "tp_size", 1) > 1
         ]
-    return _norms_by_chunk[chunk]
+    return _layers_by_chunk[chunk]
 
 
 def _gradient_of(parameter: Parameter) -> Any:
