@@ -6,6 +6,7 @@ import importlib
 import warnings
 from typing import TYPE_CHECKING
 
+from ...engine import layers
 from ...fix import Function
 from .._backends import ProbeGroup
 from .._calls import parameter_names, replacing_attribute
@@ -14,8 +15,18 @@ from .._upstream import ROPE_UTILS
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from megatron.core.models.gpt import GPTModel
+
 APPLY_ROPE = f"{ROPE_UTILS}:apply_rotary_pos_emb(t, freqs, config, cu_seqlens)"
 PARAMETERS = ("t", "freqs", "config", "cu_seqlens", "mscale", "cp_group")
+GPT_MODEL = "megatron.core.models.gpt.gpt_model:GPTModel"
+PREPROCESS = (
+    "input_ids",
+    "position_ids",
+    "decoder_input",
+    "inference_context",
+    "packed_seq_params",
+)
 
 
 def comes_back_unchanged(
@@ -49,3 +60,15 @@ def comes_back_unchanged(
     with packed_kernel, plain_kernel, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return bool(apply(t, table, config=config, **options).equal(t))
+
+
+def is_read_by_other_code(model: GPTModel) -> bool:
+    """Only Megatron's own attention is known to cut a whole table for CP by document."""
+    from megatron.core.models.common.embeddings import rope_utils
+    from megatron.core.transformer import attention
+
+    readers = [attention.apply_rotary_pos_emb, rope_utils._apply_rotary_pos_emb_thd]
+    for layer in model.decoder.layers:
+        own = layer.self_attention
+        readers.append(vars(own).get("forward", type(own).forward))
+    return any(map(layers.is_changed_by_others, readers))

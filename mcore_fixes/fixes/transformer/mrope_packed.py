@@ -13,12 +13,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...engine import layers
 from ...engine.gate import never_raises, should_fix, warn_left_alone
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments, replacing_attribute
 from .._probing import probe
-from ._rotary import APPLY_ROPE, PARAMETERS, comes_back_unchanged
+from ._rotary import (
+    APPLY_ROPE,
+    GPT_MODEL,
+    PARAMETERS,
+    PREPROCESS,
+    comes_back_unchanged,
+    is_read_by_other_code,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,14 +45,6 @@ CUT_TWICE = (
 OTHER_CODE = (
     "mRoPE's table for a packed row is cut for CP as one sequence, and the trainer's own attention "
     "code reads it. The fix leaves it so. Check the run against one at CP=1."
-)
-GPT_MODEL = "megatron.core.models.gpt.gpt_model:GPTModel"
-PREPROCESS = (
-    "input_ids",
-    "position_ids",
-    "decoder_input",
-    "inference_context",
-    "packed_seq_params",
 )
 
 
@@ -131,7 +129,7 @@ def wrap_preprocess(original: Function) -> Function:
         arguments = Arguments(PREPROCESS, args, kwargs)
         if not _is_cut_as_one_sequence(self, arguments, result):
             return result
-        if _is_read_by_other_code(self):
+        if not _is_read_by_megatron(self):
             if len(arguments.get("packed_seq_params").cu_seqlens_q) > 2:  # or the cut is right
                 warn_left_alone(ID, OTHER_CODE)
         elif should_fix(ID, CUT_TWICE):
@@ -144,6 +142,11 @@ def wrap_preprocess(original: Function) -> Function:
         return result
 
     return _preprocess
+
+
+@never_raises(ID)
+def _is_read_by_megatron(model: GPTModel) -> bool:
+    return not is_read_by_other_code(model)
 
 
 def _leave_whole(table: Tensor, *unused: object) -> Tensor:
@@ -159,17 +162,6 @@ def _is_cut_as_one_sequence(model: GPTModel, arguments: Arguments, result: tuple
     if table is None or packing is None or packing.qkv_format != "thd":
         return False
     return bool(len(table) < arguments.get("position_ids").size(-1))
-
-
-def _is_read_by_other_code(model: GPTModel) -> bool:
-    from megatron.core.models.common.embeddings import rope_utils
-    from megatron.core.transformer import attention
-
-    readers = [attention.apply_rotary_pos_emb, rope_utils._apply_rotary_pos_emb_thd]
-    for layer in model.decoder.layers:
-        own = layer.self_attention
-        readers.append(vars(own).get("forward", type(own).forward))
-    return any(map(layers.is_changed_by_others, readers))
 
 
 FIX = Fix(
