@@ -175,7 +175,10 @@ def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]
         DistributedDataParallel(config, ddp_config, chunk, disable_bucketing=index > 0)
         for index, chunk in enumerate(chunks)
     ]
-    optimizer = get_megatron_optimizer(optimizer_config, models)
+    try:
+        optimizer = get_megatron_optimizer(optimizer_config, models)
+    except ValueError as error:  # as a fix that stops the job raises it
+        raise Refused(error) from error
     if case.loads_weights_late:
         for model in models:
             weights.seed(weights.bare(model), case.seed)
