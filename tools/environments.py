@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Sequence
 from mcore_fixes import projects
 from mcore_fixes.bundle import export
 from mcore_fixes.engine import registry, settings
-from mcore_fixes.fix import Fix
+from mcore_fixes.fix import Fix, Releases
 from mcore_fixes.releases import TESTED, Release
 
 ROOT = Path(__file__).parents[1]
@@ -130,8 +130,15 @@ TE_FOR_TORCH = {"2.8.0": "2.16.1", "2.16.0": "2.21.0"}
 CI_TORCHES = list(BASES)[:3]
 # Bugs that do not show on torch 2.8, with a torch on which they do.
 NEWER_TORCH = {"fake-backend-options": "2.13.0"}
-# Bugs that need another release of some package than the bases have.
-AHEAD = {"dataset-index-overflow": ("numpy==2.2.6",)}
+# Bugs that need a package that the bases lack, or another release of it, by megatron-core's.
+AHEAD = {
+    "dataset-index-overflow": {Releases(): ("numpy==2.2.6",)},
+    "async-save-host-tensors": {
+        Releases("0.17", fixed_in="0.21"): ("nvidia-resiliency-ext==0.6.0",),
+        Releases("0.21"): ("nvidia-resiliency-ext==0.7.1",),
+    },
+    "muon-gated-qkv": {Releases("0.16"): ("emerging-optimizers==0.3.0", "absl-py==2.3.1")},
+}
 
 
 def release(typed: str) -> Release:
@@ -161,7 +168,10 @@ def setup_for(row: Release, fix: Fix | None = None) -> Setup:
     if fix and fix.only_with == "transformer-engine":
         te = "2.8.0" if row.torch == "2.8.0" else TE_FOR_TORCH[row.torch]  # as old ones need it
         return setup.beside(f"transformer-engine=={te}")
-    return setup.beside(*AHEAD.get(fix.id if fix else "", ()))
+    for releases, packages in AHEAD.get(fix.id if fix else "", {}).items():
+        if releases.include(row.version):
+            setup = setup.beside(*packages)
+    return setup
 
 
 def setup_of(project: str, version: str) -> Setup:
@@ -201,6 +211,8 @@ def release_folder(name: str, python: str) -> Path:
     # These have no wheel for Python 3.12, and nothing that we run needs their compiled helper.
     is_old = project == "megatron-core" and projects.minor(version) < (0, 13)
     wheel = ["--python", python, "--python-version", "3.11" if is_old else python]
+    if project == "nvidia-resiliency-ext":  # its Python needs no newer glibc
+        wheel += ["--python-platform", "x86_64-manylinux_2_39"]
     _build_once(folder, ["pip", "install", *wheel, "--no-deps", "--target", folder, name])
     if project == "transformer-engine":  # in place of its library, which would not load here
         (folder / "transformer_engine" / "transformer_engine_torch.empty.so").touch()

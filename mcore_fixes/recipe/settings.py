@@ -95,7 +95,7 @@ reset_position_ids sequence_parallel use_checkpoint_opt_param_scheduler use_dist
 use_cpu_initialization use_megatron_fsdp variable_seq_lengths async_save optimizer_cpu_offload
 rotary_interleaved swiglu use_persistent_ckpt_worker use_precision_aware_optimizer
 moe_shared_expert_overlap moe_layer_recompute recompute_activations is_hybrid_model
-use_rotary_position_embeddings
+use_rotary_position_embeddings use_torch_fsdp2 attention_output_gate
 """
 _BALANCING = "aux_loss seq_aux_loss global_aux_loss sinkhorn quantile_balancing none"
 _WITH_DEFAULT = {
