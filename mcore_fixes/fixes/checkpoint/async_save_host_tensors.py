@@ -1,13 +1,16 @@
 """With the persistent worker, an asynchronous save writes host tensors as they are later on.
 
 A host tensor reaches that worker as shared memory, and staging it to the host copies nothing. So
-training goes on changing what is being written. We hand the worker copies.
+training goes on changing what is being written. We hand the worker copies. That goes for Megatron's
+own worker, and for that of nvidia-resiliency-ext before 0.7.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import TYPE_CHECKING, Any, List
 
+from ... import projects
 from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 
 ID = "async-save-host-tensors"
 ASYNC_UTILS = "megatron.core.dist_checkpointing.strategies.async_utils"
+STRATEGY = "megatron.core.dist_checkpointing.strategies.torch:TorchDistSaveShardedStrategy"
 MESSAGE = (
     "The persistent checkpoint worker shares host tensors with training, which may change them "
     "while they are written. The fix gives the worker copies, which takes as much host memory "
@@ -37,6 +41,32 @@ def wrap(original: Function) -> Function:
         return original(self, *args, **kwargs)
 
     return schedule_async_call
+
+
+class CopiedWhenSent(List["Tensor"]):
+    """Only the persistent worker gets its tensors by pickling. A forked one needs no copies."""
+
+    def __reduce__(self) -> tuple[type, tuple[list[Tensor]]]:
+        if any(map(_is_on_host, self)) and should_fix(ID, MESSAGE):
+            return list, ([each.clone() if _is_on_host(each) else each for each in self],)
+        return list, (list(self),)
+
+
+def wrap_request(original: Function) -> Function:
+    def _get_save_and_finalize_callbacks(self: object, writer: Any, *args: Any, **kw: Any) -> Any:
+        if _shares_host_tensors(writer):
+            items, tensors = writer.uncached_tensor_data
+            writer.uncached_tensor_data = items, CopiedWhenSent(tensors)
+        return original(self, writer, *args, **kw)
+
+    return _get_save_and_finalize_callbacks
+
+
+@never_raises(ID)
+def _shares_host_tensors(writer: Any) -> bool:
+    if not getattr(writer, "uncached_tensor_data", None):
+        return False
+    return projects.minor(sys.modules["nvidia_resiliency_ext"].__version__) < (0, 7)
 
 
 def _is_on_host(tensor: Tensor) -> bool:
@@ -61,18 +91,21 @@ FIX = Fix(
     "checkpoint holds 2. It should hold 1.",
     checkpoints="Existing checkpoints still load, but their offloaded main weights and moments may "
     "be from later steps than the model's weights, each tensor from another.",
-    affected={"megatron-core": Releases("0.12", fixed_in="0.20")},
+    affected={"megatron-core": Releases("0.12", fixed_in="0.21")},
     requires="async_save and use_persistent_ckpt_worker",
     triggers=[
         When("optimizer_cpu_offload", only_if="a step ends before the checkpoint is written"),
         When(only_if="the trainer saves host tensors that it goes on changing"),
     ],
     targets=[
-        Target(wrap, f"{ASYNC_UTILS}:PersistentAsyncCaller.schedule_async_call(self, async_req)")
+        Target(
+            wrap,
+            f"{ASYNC_UTILS}:PersistentAsyncCaller.schedule_async_call(self, async_req)",
+            optional=True,
+        ),
+        Target(wrap_request, f"{STRATEGY}._get_save_and_finalize_callbacks(self, writer)"),
     ],
     report="https://github.com/NVIDIA/nvidia-resiliency-ext/issues/376",
-    upstream_note="megatron-core 0.20 leaves the worker to nvidia-resiliency-ext",
-    limit="The worker of nvidia-resiliency-ext is not wrapped, and was not run. From 0.17 Megatron "
-    "uses that one unless you pass `--async-strategy mcore`.",
+    upstream_note="fixed in nvidia-resiliency-ext 0.7, which megatron-core 0.21 requires",
     every_rank=False,
 )

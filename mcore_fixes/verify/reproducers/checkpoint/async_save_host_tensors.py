@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
-import inspect
+import importlib.util
 import multiprocessing
 import tempfile
 import time
@@ -13,7 +12,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.distributed.checkpoint import filesystem as torch_writer
 
 from megatron.core import dist_checkpointing
 
@@ -23,22 +21,21 @@ from ....fixes.checkpoint.async_save_host_tensors import ASYNC_UTILS
 from ....fixes.checkpoint.checkpoint_writer_hang.dead_writers import STRATEGIES, WRITER
 from .. import Absent
 from .._common import parameters_of, plain
+from . import _saving
 
 RANKS = 1
 RIGHT = 1
 
-if not projects.has_module(WRITER):
-    raise Absent("This release has no writer of its own.")
-async_utils, writer = importlib.import_module(ASYNC_UTILS), importlib.import_module(WRITER)
+NVRX = "nvidia_resiliency_ext.checkpointing.async_ckpt"
+has_own_writer = projects.has_module(WRITER)
+if not has_own_writer and not projects.has_module(f"{STRATEGIES}.nvrx"):
+    raise Absent("This release has no asynchronous writer.")
+if not has_own_writer and importlib.util.find_spec("nvidia_resiliency_ext") is None:
+    raise Absent("This release saves asynchronously only with nvidia-resiliency-ext.")
+uses_nvrx = getattr(importlib.import_module(f"{STRATEGIES}.torch"), "HAVE_NVRX", False)
+async_utils = importlib.import_module(f"{NVRX}.core" if uses_nvrx else ASYNC_UTILS)
 if not hasattr(async_utils, "PersistentAsyncCaller"):
     raise Absent("This release has no persistent worker.")
-importlib.import_module(f"{STRATEGIES}.state_dict_saver")
-if "serialization_format" not in inspect.getsource(writer) and hasattr(
-    torch_writer, "SerializationFormat"
-):  # a later torch than this release knows
-    writer._write_item = partial(
-        writer._write_item, serialization_format=torch_writer.SerializationFormat.TORCH_SAVE
-    )
 
 
 def _write_once_there_is(signal: Path, write: Function, *args: Any, **kwargs: Any) -> None:
@@ -48,21 +45,24 @@ def _write_once_there_is(signal: Path, write: Function, *args: Any, **kwargs: An
 
 
 def run() -> object:
-    # Spawned, these two processes would each take longer to start than all the rest.
+    _saving.prepare()
     forking = multiprocessing.get_context("fork")
-    writer._results_queue = forking.Manager().Queue()
-    with mock.patch.object(async_utils.mp, "get_context", return_value=forking):
-        if not torch.cuda.is_available():
-            torch.cuda.device_count = lambda: 1
-        with tempfile.TemporaryDirectory() as folder:
-            return _save_and_load(Path(folder))
+    if uses_nvrx:
+        nvrx_writer: Any = importlib.import_module(f"{NVRX}.filesystem_async")
+        nvrx_writer._results_queue = forking.Manager().Queue()
+    if not torch.cuda.is_available():  # the worker uses CUDA, which does not survive a fork
+        mock.patch.object(async_utils.mp, "get_context", return_value=forking).start()
+        torch.cuda.device_count = lambda: 1
+        torch.cuda.set_device = lambda device: None
+    with tempfile.TemporaryDirectory() as folder:
+        return _save_and_load(Path(folder))
 
 
 def _save_and_load(folder: Path) -> object:
     value = torch.ones(1, device="cpu")
     state = {"value": dist_checkpointing.ShardedTensor.from_rank_offsets("value", value)}
     has_choice = "async_strategy" in parameters_of(dist_checkpointing.save, "save")
-    strategy = {"async_strategy": "mcore"} if has_choice else {}
+    strategy = {"async_strategy": "mcore"} if has_choice and not uses_nvrx else {}
     request = dist_checkpointing.save(state, str(folder), async_sharded_save=True, **strategy)
     slow = partial(_write_once_there_is, folder / "changed", request.async_fn)
     calls = async_utils.AsyncCallsQueue(persistent=True)

@@ -1,3 +1,4 @@
+import importlib.util
 import inspect
 import multiprocessing
 import shutil
@@ -11,13 +12,23 @@ import torch
 from torch.distributed.checkpoint import filesystem
 
 from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.strategies import async_utils, filesystem_async
+from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
 from tests.unit_tests.test_utilities import Utils
+
+OWN = 'megatron.core.dist_checkpointing.strategies'
+NVRX = 'nvidia_resiliency_ext.checkpointing.async_ckpt'
+# By async_strategy: the modules of the worker and of the writer.
+MODULES = {}
+if importlib.util.find_spec(f'{OWN}.filesystem_async'):
+    MODULES['mcore'] = f'{OWN}.async_utils', f'{OWN}.filesystem_async'
+if getattr(torch_strategy, 'HAVE_NVRX', False):
+    MODULES['nvrx'] = f'{NVRX}.core', f'{NVRX}.filesystem_async'
 
 
 @pytest.fixture
-def folder(monkeypatch):
+def folder(monkeypatch, async_strategy):
     """One for all ranks. Without a GPU the worker can be forked, which is faster."""
+    async_utils, filesystem_async = map(importlib.import_module, MODULES[async_strategy])
     Utils.initialize_model_parallel(1, 1)
     shared = [tempfile.mkdtemp() if Utils.rank == 0 else None]
     torch.distributed.broadcast_object_list(shared)
@@ -33,6 +44,7 @@ def folder(monkeypatch):
         if not torch.cuda.is_available():
             monkeypatch.setattr(async_utils.mp, 'get_context', lambda method: forking)
             monkeypatch.setattr(torch.cuda, 'device_count', lambda: 1)
+            monkeypatch.setattr(torch.cuda, 'set_device', lambda device: None)
         yield shared[0]
     Utils.destroy_model_parallel()
     if Utils.rank == 0:
@@ -54,10 +66,12 @@ def sharded(tensors):
 
 
 @pytest.mark.parametrize('persistent', [True, False])
-def test_the_checkpoint_holds_the_values_at_the_time_of_saving(persistent, folder):
+@pytest.mark.parametrize('async_strategy', MODULES)
+def test_the_checkpoint_holds_the_values_at_the_time_of_saving(async_strategy, persistent, folder):
+    async_utils = importlib.import_module(MODULES[async_strategy][0])
     tensors = {'host': torch.ones(4), 'view': torch.ones(8)[:4], 'device': torch.ones(4).cuda()}
     has_choice = 'async_strategy' in inspect.signature(dist_checkpointing.save).parameters
-    strategy = {'async_strategy': 'mcore'} if has_choice else {}
+    strategy = {'async_strategy': async_strategy} if has_choice else {}
     request = dist_checkpointing.save(sharded(tensors), folder, async_sharded_save=True, **strategy)
     signal = Path(folder, f'changed-{Utils.rank}')
     calls = async_utils.AsyncCallsQueue(persistent=persistent)
