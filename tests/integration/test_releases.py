@@ -87,9 +87,10 @@ def pytest_in(setup, *arguments, **variables):
         ("0.16.1", "observing odd_input whole_kinds other_wrappers trainers_changes", ""),
         ("0.16.1", "ranks compiled bypasses", ""),
         ("0.16.1", "record beyond_the_patches", ""),
-        ("0.18.2", "trainers_cures flag_table", ""),
+        ("0.16.1", "memory summing_twice frozen_router", ""),
+        ("0.18.2", "trainers_cures flag_table mixed_dtypes", ""),
         # Older releases, for what only they have.
-        ("0.15.3", "stored trainers_changes", "stored or mtp_block or scale"),
+        ("0.15.3", "stored trainers_changes", "stored or mtp_block or scale or teacher"),
         ("0.11.0", "odd_input trainers_changes", "odd_input or per_token or logging_stage"),
         *(
             pytest.param(version, files, "", marks=BEYOND)
@@ -112,7 +113,7 @@ def test_plugin_beside_other_code(version, files, keywords, request):
     options = ["-k", keywords, "--all"] if request.config.getoption("--all") else ["-k", keywords]
     is_compiled = "ranks" in files or "compiled" in files
     setup = setup_of("megatron-core", version)
-    if "flag_table" in files:  # megatron.training and the fused rotary embedding need it
+    if "flag_table" in files or "memory" in files:  # megatron.training, CP and MLA need it
         torch = release(f"megatron-core=={version}").torch
         setup = setup.beside(f"transformer-engine=={TE_FOR_TORCH[torch]}")
     pytest_in(setup, *paths, *options, TORCHDYNAMO_DISABLE="0" if is_compiled else "1")
