@@ -137,7 +137,10 @@ AHEAD = {
         Releases("0.17", fixed_in="0.21"): ("nvidia-resiliency-ext==0.6.0",),
         Releases("0.21"): ("nvidia-resiliency-ext==0.7.1",),
     },
-    "muon-gated-qkv": {Releases("0.16"): ("emerging-optimizers==0.3.0", "absl-py==2.3.1")},
+    "mamba-uneven-stages": {Releases("0.8", fixed_in="0.13"): ("transformer-engine==2.8.0",)},
+    "muon-gated-qkv": {
+        Releases("0.16", fixed_in="0.19"): ("emerging-optimizers==0.3.0", "absl-py==2.3.1")
+    },
 }
 
 

@@ -23,7 +23,7 @@ FIX = Fix(
     "6, 7. They should be in order.",
     checkpoints="Existing checkpoints resume as before, and now also load rightly in other "
     "layouts. A run that had loaded scrambled rows has trained from those.",
-    affected={"megatron-core": Releases("0.11")},
+    affected={"megatron-core": Releases("0.10")},
     requires="swiglu",
     triggers=[
         When(

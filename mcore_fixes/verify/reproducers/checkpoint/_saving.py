@@ -20,7 +20,9 @@ def prepare() -> None:
     writer: Any = importlib.import_module(WRITER)
     # Spawned, as Megatron would have it, this process takes longer to start than all the rest.
     writer._results_queue = multiprocessing.get_context("fork").Manager().Queue()
-    knows_formats = "serialization_format" in inspect.getsource(writer)
-    if hasattr(torch_writer, "SerializationFormat") and not knows_formats:
+    source = inspect.getsource(writer)  # which may be older than this torch
+    if hasattr(torch_writer, "SerializationFormat") and "serialization_format" not in source:
         as_before = torch_writer.SerializationFormat.TORCH_SAVE
         writer._write_item = partial(writer._write_item, serialization_format=as_before)
+    if hasattr(torch_writer, "_StorageWriterTransforms") and "transforms" not in source:
+        writer._write_item = partial(writer._write_item, torch_writer._StorageWriterTransforms())

@@ -18,7 +18,10 @@ RIGHT = [3, 2]
 if not projects.has_module("megatron.core.ssm.mamba_block"):
     raise Absent("This release has no MambaStack.")
 
-from megatron.core.ssm import mamba_block  # noqa: E402
+try:
+    from megatron.core.ssm import mamba_block
+except ModuleNotFoundError as error:  # up to 0.12 it needs Transformer Engine
+    raise Absent(f"No Mamba model can be built here: {error}.") from error
 
 if not hasattr(mamba_block.MambaStack, "_select_layers_for_pipeline_parallel"):
     raise Absent("This release divides its layers in another way.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from megatron.core import distributed, optimizer
 
 from .... import projects
+from ....standins import transformer_engine as te_on_cpu
 from .. import Absent, _models, _mtp
 
 RANKS = 1
@@ -17,6 +18,7 @@ if not projects.has_module(_mtp.NAME):
 def run() -> object:
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 
+    te_on_cpu.name_missing_classes()
     config = _models.start(mtp_num_layers=1)
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_transformer_engine=False)
     mtp_spec = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, use_transformer_engine=False)

@@ -22,7 +22,7 @@ if not hasattr(transformer, "MLATransformerConfig"):
 class Core(torch.nn.Module):
     """Megatron's local attention does not take the arguments of a latent one."""
 
-    def __init__(self, softmax_scale: float, **unused: object) -> None:
+    def __init__(self, softmax_scale: float = 0, **unused: object) -> None:
         super().__init__()
         self.softmax_scale = softmax_scale
 

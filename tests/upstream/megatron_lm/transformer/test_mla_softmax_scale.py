@@ -15,7 +15,7 @@ YARN = (1 + 0.1 * math.log(40)) ** 2  # As DeepSeek's own code has it, for mscal
 
 
 class Core(torch.nn.Module):
-    def __init__(self, softmax_scale, **unused):
+    def __init__(self, softmax_scale=None, **unused):
         super().__init__()
         self.softmax_scale = softmax_scale
 
