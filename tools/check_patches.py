@@ -18,7 +18,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Iterator, Sequence
 
-from mcore_fixes.bundle import Patch, PatchError, export, patching, stack
+from mcore_fixes.bundle import PatchError, export, patching, stack
 from mcore_fixes.engine import registry
 from mcore_fixes.fix import Fix
 from mcore_fixes.releases import Release
@@ -29,7 +29,6 @@ from .selection import Batch
 
 # How a test shows a bug, as opposed to a test that could not run.
 SIGNS_OF_A_BUG = ("RuntimeError: call of ", "crashes (SIGABRT)")
-OUR_RELEASES = ("0.1.0", "0.2.0", "0.3.0")
 OFF: dict[str, Any] = {"MCORE_FIXES_DISABLE": "all"}
 
 
@@ -50,12 +49,6 @@ def _link_or_copy(source: str, copy: str) -> None:
     (os.link if same_disk else shutil.copy2)(source, copy)
 
 
-def as_released(tree: patching.Tree, version: str) -> list[Patch]:
-    """The patches that an earlier release of ours had for the tree, and that have changed."""
-    superseded = [p for p in tree.patches if p.is_superseded and tree.release in p.releases]
-    return [patch for patch in superseded if patch.path.parent.name == version]
-
-
 def applying_problems(source: Path, with_subsets: bool = True) -> Iterator[str]:
     """The subsets are each patch alone, and all but each one."""
     entries = [entry for entry in survey(source) if entry.state != patching.NOT_NEEDED]
@@ -66,7 +59,7 @@ def applying_problems(source: Path, with_subsets: bool = True) -> Iterator[str]:
             yield f"{entry.fix.id}: its patch also fits {entry.tree.version}, which has no bug"
     tree = entries[0].tree
     good = [entry.patch for entry in entries if entry.patch and entry.state == patching.NOT_APPLIED]
-    subsets = [good, *(as_released(tree, version) for version in OUR_RELEASES)]
+    subsets = [good]
     if with_subsets:
         subsets += [[patch] for patch in good]
         subsets += [[p for p in good if p != patch] for patch in good]

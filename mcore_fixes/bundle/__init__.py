@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import tarfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from .. import projects
 from ..fix import Fix
@@ -14,7 +16,8 @@ from ..fix import Fix
 _PACKAGE = Path(__file__).parents[1]
 # The wheel has `patches` and `tests/upstream` inside the package; a checkout has them beside it.
 DATA = _PACKAGE if (_PACKAGE / "patches").is_dir() else _PACKAGE.parent
-SUPERSEDED = "superseded"
+# What 0.1.0 to 0.3.0 applied. They kept no manifest in the tree, so this never changes.
+OLD_PATCHES = "until-0.3.0.tar.gz"
 MAIL = """\
 From 0000000000000000000000000000000000000000 Mon Sep 17 00:00:00 2001
 From: mcore-fixes <patches@mcore-fixes.invalid>
@@ -42,6 +45,7 @@ class Patch:
 
     path: Path
     text: str
+    applied_by: str = ""  # our earlier release that had it, if it has changed since
 
     def header(self, name: str) -> str | None:
         found = re.search(rf"^{name}: (.*)$", self.text, re.MULTILINE)
@@ -74,10 +78,6 @@ class Patch:
         """Its place in the series, as in 0012."""
         return self.path.name.partition("-")[0]
 
-    @property
-    def is_superseded(self) -> bool:
-        return self.path.parent.parent.name == SUPERSEDED
-
 
 def format_mailbox(commits: Sequence[Commit], trailers: dict[str, str | None]) -> str:
     """The trailers are about all commits, so with several they go where `git am` drops them."""
@@ -97,9 +97,15 @@ def series(project: str) -> list[Patch]:
     return _read(DATA / "patches" / project, "*.patch")
 
 
-def superseded(project: str) -> list[Patch]:
-    """Patches of our earlier releases, which an image may still hold."""
-    return _read(DATA / "patches" / project / SUPERSEDED, "*/*.patch")
+@functools.lru_cache(maxsize=None)
+def read_old_patches(project: str) -> list[Patch]:
+    """Each is filed under the last of our releases that had it."""
+    path = DATA / "patches" / project / OLD_PATCHES
+    if not path.exists():
+        return []
+    with tarfile.open(path) as archive:
+        files: Any = {Path(each.name): archive.extractfile(each) for each in archive}
+        return [Patch(name, files[name].read().decode(), name.parent.name) for name in files]
 
 
 def _read(folder: Path, pattern: str) -> list[Patch]:

@@ -13,7 +13,8 @@ from typing import Iterator, NamedTuple, Sequence
 
 from .. import bundle, projects
 from ..fix import Fix
-from . import Patch, PatchError, replacing, stack
+from . import Patch, PatchError, manifest, replacing, stack
+from .manifest import Manifest
 
 APPLIED = "applied"
 OUTDATED = "outdated"  # as one of our earlier releases applied it
@@ -46,9 +47,16 @@ class Tree:
         return f"{major}.{max(minor - 1, 0)}"
 
     @cached_property
+    def manifest(self) -> Manifest | None:
+        return manifest.read(self.folder)
+
+    @cached_property
     def patches(self) -> list[Patch]:
         """The patches that may be in it or may fit it, in the order of the series."""
-        every = [*bundle.superseded(self.project), *bundle.series(self.project)]
+        applied = self.manifest.patches if self.manifest else []
+        known = [*bundle.read_old_patches(self.project), *applied, *bundle.series(self.project)]
+        every = list({patch.text: patch for patch in known}.values())  # the latest of equal ones
+        every.sort(key=lambda patch: not patch.applied_by)
         own = [patch for patch in every if self.release in patch.releases]
         covered = {patch.fix_id for patch in own}
         earlier = [
@@ -62,6 +70,15 @@ class Tree:
 
     @cached_property
     def peeled(self) -> stack.Peeled:
+        if self.manifest and self.manifest.describes(self.files):
+            applied = {patch.text for patch in self.manifest.patches}
+            present = [patch for patch in self.patches if patch.text in applied]
+            # A patch that was added by hand can be in a file that the manifest does not have.
+            untouched = [
+                p for p in self.patches if self.manifest.written.keys().isdisjoint(p.files)
+            ]
+            clean, by_hand = stack.peel({**self.files, **self.manifest.originals}, untouched)
+            return stack.Peeled(clean, [p for p in self.patches if p in (*present, *by_hand)])
         return stack.peel(self.files, self.patches)
 
 
@@ -132,11 +149,13 @@ def require_git() -> None:
 def _entry(fix: Fix, tree: Tree) -> Entry:
     clean, present = tree.peeled
     is_affected = fix.affected[tree.project].include(tree.version)
-    current = [patch for patch in tree.patches if not patch.is_superseded]
+    current = [patch for patch in tree.patches if not patch.applied_by]
     patch = bundle.patch_for(fix, current, tree.release if is_affected else tree.previous_release)
     for found in (each for each in present if each.fix_id == fix.id):
-        if found.is_superseded:
-            detail = f"mcore-fixes {found.path.parent.name} applied it; `patch apply` renews it"
+        if found.applied_by:
+            detail = (
+                f"mcore-fixes {found.applied_by} or earlier applied it; `patch apply` renews it"
+            )
             return Entry(fix, tree, OUTDATED, patch, detail)
         return Entry(fix, tree, APPLIED, found)
     try:
@@ -167,21 +186,36 @@ def change(entries: Sequence[Entry], reverse: bool, dry_run: bool = False) -> li
             "the plugin (import mcore_fixes), which needs no patch."
         )
     due = [e for e in entries if e.state in (OUTDATED, APPLIED if reverse else NOT_APPLIED)]
-    contents = {
-        tree.folder: _changed_files(tree, [entry for entry in due if entry.tree == tree], reverse)
-        for tree in dict.fromkeys(entry.tree for entry in due)
+    results = {
+        tree: _rebuild(tree, [entry for entry in due if entry.tree == tree], reverse)
+        for tree in dict.fromkeys(entry.tree for entry in entries)
     }
     if not dry_run:
-        replacing.replace_all(contents)
+        changes = {tree.folder: _find_changes(tree, files) for tree, (_, files) in results.items()}
+        replacing.replace_all({folder: each for folder, each in changes.items() if each})
+        # If we are killed before this, the files show what is applied, and the next run writes it.
+        for tree, (patches, files) in results.items():
+            if changes[tree.folder] or os.access(tree.folder, os.W_OK):
+                manifest.write(tree.folder, patches, tree.peeled.clean, files)
     return due
 
 
-def _changed_files(tree: Tree, due: Sequence[Entry], reverse: bool) -> dict[Path, bytes]:
+def _find_changes(tree: Tree, files: stack.Files) -> dict[Path, bytes]:
+    return {
+        tree.root / name: files[name] for name in sorted(files) if files[name] != tree.files[name]
+    }
+
+
+def _rebuild(tree: Tree, due: Sequence[Entry], reverse: bool) -> tuple[list[Patch], stack.Files]:
+    """The patches that the tree should hold, and its files with those."""
     clean, present = tree.peeled
+    if not due:
+        return present, tree.files
     wanted = [patch for patch in present if all(patch.fix_id != entry.fix.id for entry in due)]
     wanted += [entry.patch for entry in due if entry.patch and not reverse]
+    wanted = [patch for patch in tree.patches if patch in wanted]
     try:
-        files = stack.build(clean, [p for p in tree.patches if p in wanted], tree.patches)
+        files = stack.build(clean, wanted, tree.patches)
     except PatchError as error:
         raise PatchError(f"{error}.\nNothing was changed.") from None
     changed = sorted(name for name, content in files.items() if content != tree.files[name])
@@ -197,7 +231,7 @@ def _changed_files(tree: Tree, due: Sequence[Entry], reverse: bool) -> dict[Path
             "".join(problems)
             + "Nothing was changed. Make it writable, or use the plugin (import mcore_fixes)."
         )
-    return {tree.root / name: files[name] for name in changed}
+    return wanted, files
 
 
 def _read_only_part(path: Path) -> Path | None:

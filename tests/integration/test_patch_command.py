@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from datetime import date
 
 import pytest
@@ -19,6 +20,8 @@ from tools import check_patches, patch_style
 from tools.environments import setup_of
 
 MAPPINGS = "megatron/core/tensor_parallel/mappings.py"
+MANIFEST = "megatron/core/.mcore-fixes/manifest.json"
+PATCHES_IN = {"0.1.0": 11, "0.2.0": 35, "0.3.0": 47}  # the number of the last one
 STATE = "megatron/core/parallel_state.py"
 
 
@@ -54,7 +57,9 @@ def test_apply_twice_and_revert(tree, patch, patchable):
     assert in_state(patch, "applied") == ["pipeline-order"]
     assert patch("apply").count("already applied") == 1
     patched = snapshot(tree)
-    assert patched != clean and patched.keys() == clean.keys()
+    assert patched != clean and {p.parent.name for p in patched.keys() - clean.keys()} == {
+        ".mcore-fixes"
+    }
     assert patch("apply").count("already applied") == count
     assert snapshot(tree) == patched
     patch("revert", "pipeline-dtype")
@@ -256,29 +261,62 @@ def test_closed_pipe_is_no_failure(tree, patch, patchable):
     assert in_state(patch, "applied") == patchable
 
 
+def as_released(found, version):
+    """That release's patches for the tree. Each is filed under the last release that had it."""
+    by_fix = {}
+    for each in sorted(bundle.read_old_patches(found.project), key=lambda p: p.applied_by):
+        is_released = each.applied_by >= version and int(each.number) <= PATCHES_IN[version]
+        if is_released and found.release in each.releases:
+            by_fix.setdefault(each.fix_id, each.text)
+    return [each for each in found.patches if each.text in by_fix.values()]
+
+
 @pytest.mark.parametrize("action", ["apply", "revert"])
-@pytest.mark.parametrize("version", check_patches.OUR_RELEASES)
-def test_tree_that_an_earlier_release_of_ours_patched(tree, patch, action, version):
+@pytest.mark.parametrize("version", PATCHES_IN)
+def test_tree_that_a_release_without_a_manifest_patched(tree, patch, action, version):
     patch(action)
     expected = snapshot(tree)
     patch("revert")
     [found] = patching.trees(tree)
-    released = check_patches.as_released(found, version)
-    old = [each for each in released if not registry.fixes()[each.fix_id].opt_in]
-    # 0.2.0 had all the other patches too, as they are today.
-    unchanged = [
-        entry.patch
-        for entry in check_patches.survey(tree)
-        if version == "0.2.0"
-        and not entry.fix.opt_in
-        and all(p.fix_id != entry.fix.id for p in old)
-    ]
-    series = [each for each in found.patches if each in old or each in unchanged]
+    series = [p for p in as_released(found, version) if not registry.fixes()[p.fix_id].opt_in]
     for name, content in stack.build(found.files, series, found.patches).items():
         (tree / name).write_bytes(content)
-    assert patch("list").count("outdated") == len(old) > 0
+    # A patch of which only the message has changed counts as applied.
+    assert len(in_state(patch, "outdated")) + len(in_state(patch, "applied")) == len(series)
+    assert in_state(patch, "outdated")
     patch(action)
     assert snapshot(tree) == expected
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_later_release_needs_none_of_the_patches_that_were_applied(
+    tree, patch, monkeypatch, is_edited
+):
+    clean = (tree / MAPPINGS).read_text()
+    patch("apply", "reduce-noncontiguous")
+    edit = "# a line of the user's own\n" if is_edited else ""
+    (tree / MAPPINGS).write_text((tree / MAPPINGS).read_text() + edit)
+    later = bundle.series("megatron-core")
+    later = [
+        replace(p, text=p.text.replace("input_", "other")) if p.number == "0001" else p
+        for p in later
+    ]
+    monkeypatch.setattr(
+        bundle, "series", lambda project: later if project == "megatron-core" else []
+    )
+    monkeypatch.setattr(bundle, "read_old_patches", lambda project: [])
+    assert "reduce-noncontiguous" in in_state(patch, "outdated")
+    patch("revert")
+    assert (tree / MAPPINGS).read_text() == clean + edit and not (tree / MANIFEST).parent.exists()
+
+
+def test_a_manifest_that_outlives_a_reinstall_or_is_damaged(tree, patch):
+    clean = (tree / MAPPINGS).read_text()
+    patch("apply", "reduce-noncontiguous")
+    (tree / MAPPINGS).write_text(clean)
+    assert in_state(patch, "applied") == []
+    (tree / MANIFEST).write_text("{")
+    assert "is damaged" in patch("list", code=1)
 
 
 def test_target_inside_another_repository(tree, patch, monkeypatch):
