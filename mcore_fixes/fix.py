@@ -24,7 +24,7 @@ class CannotWrap(Exception):
     """Raised by a `wrap` function that does not know the code. The message is a sentence."""
 
 
-class Place:
+class Location:
     """Where a release keeps a function, written `module:name(parameters)`.
 
     The parameters are those that the wrapper relies on: the leading positional ones in order,
@@ -43,16 +43,20 @@ class Place:
 
 
 class Target:
-    """One function to wrap, and every place where some release keeps it.
+    """One function to wrap, and every location where some release keeps it.
 
         Target(wrap, "megatron.core.tensor_parallel.mappings:_reduce(input_)")
 
     `wrap` takes upstream's function and returns its replacement. Fixes that name the same `wrap`
-    and the same place share one wrapper.
+    and the same location share one wrapper.
 
     An `optional` target is one that only some of the affected releases have. An `innermost` target
     goes beneath the wrappers that a trainer has already put there, so that it sees the arguments
     that upstream's function finally gets.
+
+    `only_if` names what a call needs to have the bug, as paths from the function's parameters, such
+    as "self.config.window_size". If each is None, False, 0 or missing, the call skips the wrapper.
+    They are read at each call, so a setting that a trainer makes later counts too.
 
     `runs_in` names a class of Megatron's. On a rank whose model holds one, and that meets the fix's
     trigger, every training step calls the function, unless a trainer has its own copy. The wrapper
@@ -62,17 +66,19 @@ class Target:
     def __init__(
         self,
         wrap: Callable[[Function], Function],
-        *places: str,
+        *locations: str,
         optional: bool = False,
         innermost: bool = False,
+        only_if: str = "",
         runs_in: str | None = None,
     ) -> None:
         self.wrap = wrap
-        self.places = [Place(text) for text in places]
+        self.locations = [Location(text) for text in locations]
         self.optional = optional
         self.innermost = innermost
+        self.only_if = only_if.split()
         self.runs_in = runs_in
-        self.project = projects.owner(self.places[0].module)
+        self.project = projects.owner(self.locations[0].module)
 
 
 class Releases(NamedTuple):
@@ -178,6 +184,7 @@ class Fix:
     needs_own_code: bool = False  # True if no trainer's recipe meets it, only other code
     shows_on_gloo: Releases | None = None  # if fewer releases show the bug there than on NCCL
     area: str = ""  # the folder that it was found in
+    order: int = 0  # among the fixes that wrap one function, from the innermost
 
     @property
     def module_name(self) -> str:
@@ -206,4 +213,4 @@ class Fix:
 
     def modules(self, project: str) -> list[str]:
         """The modules of `project` that may hold something to wrap."""
-        return [p.module for t in self.targets if t.project == project for p in t.places]
+        return [p.module for t in self.targets if t.project == project for p in t.locations]

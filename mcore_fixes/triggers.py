@@ -28,7 +28,7 @@ class Value(NamedTuple):
     unknowns: tuple[str, ...] = ()  # if there are any, the value is not known
 
 
-def meets_bug(fix: Fix, settings: Settings, versions: Versions) -> Value:
+def is_triggered(fix: Fix, settings: Settings, versions: Versions) -> Value:
     parts = [_is_affected(fix, name, versions) for name in (CORE, TE) if name in fix.affected]
     if fix.requires:
         parts.append(_evaluate(fix.requires, settings))

@@ -63,13 +63,13 @@ class Finding(NamedTuple):
 
 
 def judge(fix: Fix, settings: Settings, versions: Versions) -> Judgement:
-    found = triggers.meets_bug(fix, settings, versions)
+    found = triggers.is_triggered(fix, settings, versions)
     if not found.unknowns:
         return Judgement(EXPOSED if found.value else NOT_EXPOSED, found.facts)
 
     def by_settings_alone(chosen: Sequence[When]) -> triggers.Value:
         plain = [trigger._replace(only_if="") for trigger in chosen]
-        return triggers.meets_bug(replace(fix, triggers=plain), settings, versions)
+        return triggers.is_triggered(replace(fix, triggers=plain), settings, versions)
 
     together = by_settings_alone(fix.triggers)
     if together.unknowns:

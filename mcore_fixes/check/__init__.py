@@ -8,7 +8,7 @@ from pathlib import Path
 from .. import projects
 from ..engine import settings
 from . import assembling, causes, one_run, reading, two_runs
-from .assembling import Step
+from .assembling import AssembledStep
 from .reading import Progress
 from .result import CannotJudge, Finding, NotChecked, Result
 
@@ -44,7 +44,7 @@ def judge(
     return result
 
 
-def _compare(steps: list[Step], references: list[Step], result: Result) -> None:
+def _compare(steps: list[AssembledStep], references: list[AssembledStep], result: Result) -> None:
     kinds = {each.kind for each in one_run.check(references) if isinstance(each, Finding)}
     if kinds:
         result.remarks.append(
@@ -56,9 +56,11 @@ def _compare(steps: list[Step], references: list[Step], result: Result) -> None:
         result.cannot_judge.append(str(reason))
 
 
-def _read_models(folder: Path, progress: Progress, result: Result) -> dict[int, list[Step]]:
+def _read_models(
+    folder: Path, progress: Progress, result: Result
+) -> dict[int, list[AssembledStep]]:
     """By model, the steps that can be judged."""
-    by_model: dict[int, list[Step]] = defaultdict(list)
+    by_model: dict[int, list[AssembledStep]] = defaultdict(list)
     for step_id, paths in reading.find_steps(folder).items():
         step = assembling.assemble(step_id, reading.read_ranks(paths, progress))
         by_model[step_id.model].append(step)
@@ -77,7 +79,9 @@ def _read_models(folder: Path, progress: Progress, result: Result) -> dict[int, 
     return dict(by_model)
 
 
-def _describe(folder: Path, steps: list[Step], recorded: int, has_other_models: bool) -> str:
+def _describe(
+    folder: Path, steps: list[AssembledStep], recorded: int, has_other_models: bool
+) -> str:
     header = steps[0].header
     layout = ", ".join(f"{name}={size}" for name, size in header.layout.items() if size > 1)
     versions = {name: each for name, each in header.versions.items() if name != "mcore-fixes"}

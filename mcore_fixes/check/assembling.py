@@ -58,7 +58,7 @@ class Whole:
 
 
 @dataclass
-class Step:
+class AssembledStep:
     """One step of one model, on all ranks."""
 
     id: StepId
@@ -76,7 +76,7 @@ class Step:
     unplaced: dict[str, str]  # the reason, by the parameter's name
 
 
-def assemble(step_id: StepId, ranks: Iterable[tuple[int, Header, bytes]]) -> Step:
+def assemble(step_id: StepId, ranks: Iterable[tuple[int, Header, bytes]]) -> AssembledStep:
     held: dict[str, list[Held]] = defaultdict(list)
     positions: dict[str, tuple[int, int, int]] = {}
     headers: dict[int, Header] = {}
@@ -92,7 +92,7 @@ def assemble(step_id: StepId, ranks: Iterable[tuple[int, Header, bytes]]) -> Ste
     return _make_step(step_id, headers, [_make_whole(held.pop(name)) for name in backward])
 
 
-def _make_step(step_id: StepId, by_rank: dict[int, Header], tensors: list[Whole]) -> Step:
+def _make_step(step_id: StepId, by_rank: dict[int, Header], tensors: list[Whole]) -> AssembledStep:
     headers = list(by_rank.values())
     loss, weight = vectors.add_up([header.loss for header in headers])
     batch = {name: vectors.add_up([h.batch[name] for h in headers]) for name in headers[0].batch}
@@ -103,7 +103,7 @@ def _make_step(step_id: StepId, by_rank: dict[int, Header], tensors: list[Whole]
             routing[name].append(counts)
         for fix_id, had_hit in header.fixes_off.items():
             fixes_off[fix_id] |= had_hit
-    return Step(
+    return AssembledStep(
         id=step_id,
         header=headers[0],
         tensors=tensors,

@@ -7,11 +7,13 @@ from typing import Sequence
 from .. import triggers
 from ..engine import registry
 from ..fix import Fix
-from .assembling import Step
+from .assembling import AssembledStep
 from .result import DIFFERS, GRADIENT, NORM, UPDATE, WEIGHT, Finding
 
 
-def name_fixes(findings: Sequence[Finding], step: Step, reference: Step | None) -> None:
+def name_fixes(
+    findings: Sequence[Finding], step: AssembledStep, reference: AssembledStep | None
+) -> None:
     """The findings are those of one model. Only a fix that was not in force can explain one."""
     first_symptoms = {_symptom(each) for each in findings if each.step == findings[0].step}
     known: dict[str, list[str]] = {}
@@ -32,14 +34,14 @@ def _symptom(finding: Finding) -> str:
     return finding.kind
 
 
-def _find_suspects(symptoms: set[str], runs: Sequence[Step]) -> list[str]:
+def _find_suspects(symptoms: set[str], runs: Sequence[AssembledStep]) -> list[str]:
     """Those whose bugs a run surely met, or else those whose bugs it may have met."""
     sure, possible = [], []
     for fix in registry.fixes().values():
         for run in runs:
             if symptoms.isdisjoint(fix.check_finds) or fix.id not in run.fixes_off:
                 continue
-            found = _meets_bug(fix, run)
+            found = _is_triggered(fix, run)
             if run.fixes_off[fix.id] or (found.value and not found.unknowns):
                 sure.append(fix.id)
             elif found.unknowns:
@@ -47,10 +49,10 @@ def _find_suspects(symptoms: set[str], runs: Sequence[Step]) -> list[str]:
     return sorted(set(sure or possible))
 
 
-def _meets_bug(fix: Fix, run: Step) -> triggers.Value:
+def _is_triggered(fix: Fix, run: AssembledStep) -> triggers.Value:
     settings = dict(run.header.settings)
     if run.micro_batch_size:
         settings["micro_batch_size"] = run.micro_batch_size
     versions = {name: run.header.versions.get(name) for name in (triggers.CORE, triggers.TE)}
     versions[triggers.TE] = versions[triggers.TE] or "0"
-    return triggers.meets_bug(fix, settings, versions)
+    return triggers.is_triggered(fix, settings, versions)

@@ -7,14 +7,16 @@ from typing import Iterator
 from ..engine import settings
 from ..record.files import BUFFER, name_in_any_spec
 from . import vectors
-from .assembling import Step, Whole
+from .assembling import AssembledStep, Whole
 from .result import CannotJudge
 
 # By whether both runs keep the weights in one dtype. Otherwise one has rounded the other's.
 WEIGHT_TOLERANCES = {True: 1e-5, False: 2e-2}
 
 
-def pair_steps(steps: list[Step], references: list[Step]) -> list[tuple[Step, Step]]:
+def pair_steps(
+    steps: list[AssembledStep], references: list[AssembledStep]
+) -> list[tuple[AssembledStep, AssembledStep]]:
     """By number. A run that resumes without Adam's state counts anew, and is paired by batch."""
     by_batch = [(s, r) for s in steps for r in references if s.batch and s.batch == r.batch]
     by_number = [(s, r) for s in steps for r in references if s.id == r.id]
@@ -34,14 +36,16 @@ def pair_steps(steps: list[Step], references: list[Step]) -> list[tuple[Step, St
     return pairs
 
 
-def pair_tensors(step: Step, reference: Step) -> Iterator[tuple[Whole, Whole | None]]:
+def pair_tensors(
+    step: AssembledStep, reference: AssembledStep
+) -> Iterator[tuple[Whole, Whole | None]]:
     others = {name_in_any_spec(each.name): each for each in reference.tensors}
     for tensor in step.tensors:
         if tensor.role != BUFFER:
             yield tensor, others.get(name_in_any_spec(tensor.name))
 
 
-def require_same_start(step: Step, reference: Step) -> None:
+def require_same_start(step: AssembledStep, reference: AssembledStep) -> None:
     pairs = [(tensor, other) for tensor, other in pair_tensors(step, reference) if other]
     if not pairs:
         raise CannotJudge("The two runs have no tensor in common. Record the same model in both.")
@@ -58,7 +62,7 @@ def require_same_start(step: Step, reference: Step) -> None:
     )
 
 
-def _start_alike(step: Step, reference: Step) -> bool:
+def _start_alike(step: AssembledStep, reference: AssembledStep) -> bool:
     pairs = pair_tensors(step, reference)
     return not any(other and _have_other_weights(tensor, other) for tensor, other in pairs)
 
@@ -70,7 +74,7 @@ def _have_other_weights(tensor: Whole, other: Whole) -> bool:
     return not vectors.compare(tensor.weights, other.weights).distance <= tolerance
 
 
-def require_same_inputs(step: Step, reference: Step) -> None:
+def require_same_inputs(step: AssembledStep, reference: AssembledStep) -> None:
     for name in step.batch.keys() & reference.batch.keys():
         if step.batch[name] != reference.batch[name]:
             raise CannotJudge(
@@ -97,7 +101,7 @@ def require_same_inputs(step: Step, reference: Step) -> None:
         )
 
 
-def find_differences_by_design(step: Step, reference: Step) -> list[str]:
+def find_differences_by_design(step: AssembledStep, reference: AssembledStep) -> list[str]:
     """What would explain different gradients without a bug, each with the way out."""
     found = find_resized(step, reference)
     model = step.header.settings
@@ -123,7 +127,7 @@ def find_differences_by_design(step: Step, reference: Step) -> list[str]:
     return found
 
 
-def find_resized(step: Step, reference: Step) -> list[str]:
+def find_resized(step: AssembledStep, reference: AssembledStep) -> list[str]:
     return [
         f"{tensor.name} has the shape {list(tensor.shape)}, and {list(other.shape)} in the "
         "reference. If that is the vocabulary's padding, which takes part in the softmax, make "

@@ -12,7 +12,7 @@ import math
 import statistics
 from typing import Iterable, Sequence
 
-from .assembling import Step
+from .assembling import AssembledStep
 from .one_run import EXPERT
 from .vectors import Deviation
 
@@ -31,7 +31,9 @@ FEWEST_TOKENS = 8  # of an expert that is judged in noise; one token can dominat
 class Noise:
     """Of one step of two runs."""
 
-    def __init__(self, step: Step, reference: Step, earlier: Noise | None) -> None:
+    def __init__(
+        self, step: AssembledStep, reference: AssembledStep, earlier: Noise | None
+    ) -> None:
         precisions = step.header.precision, reference.header.precision
         self.precision = max(precisions, key=list(LEAST_SCALE_ERRORS).index)
         self.is_first = earlier is None
@@ -51,7 +53,7 @@ class Noise:
         self.is_exact: bool = self.precision == "fp32" and was_exact and not self._may_reroute(step)
         self.median = self.experts_median = Deviation(0, 1, 0)
 
-    def _may_reroute(self, step: Step) -> bool:
+    def _may_reroute(self, step: AssembledStep) -> bool:
         """In fp32 rounding reroutes a rare token. More than that is a difference in itself."""
         if step.header.settings.get("num_experts") and not self.rerouted:
             return True  # the routing was not seen

@@ -10,7 +10,7 @@ from typing import Iterator, Sequence
 from ..engine.ranks import format_ranks
 from ..record.files import TRAINABLE
 from . import vectors
-from .assembling import Step, Whole
+from .assembling import AssembledStep, Whole
 from .result import (
     GRADIENT,
     LOSS,
@@ -33,7 +33,7 @@ EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.")
 LAYER = re.compile(r".*?layers\.\d+\.")
 
 
-def check(steps: Sequence[Step]) -> Iterator[Finding | NotChecked]:
+def check(steps: Sequence[AssembledStep]) -> Iterator[Finding | NotChecked]:
     """The steps are those of one model, without those that the loss scaler skipped."""
     for step in steps:
         yield from _list_unchecked(step)
@@ -47,16 +47,16 @@ def check(steps: Sequence[Step]) -> Iterator[Finding | NotChecked]:
     yield from _find_missing_gradients(steps)
 
 
-def find_median_norm(step: Step) -> float:
+def find_median_norm(step: AssembledStep) -> float:
     squares = [each.gradient_squares for each in step.tensors if each.gradient_squares > 0]
     return math.sqrt(statistics.median(squares)) if squares else 0.0
 
 
-def _finding(kind: str, step: Step, tensor: Whole | None, quantity: str) -> Finding:
+def _finding(kind: str, step: AssembledStep, tensor: Whole | None, quantity: str) -> Finding:
     return Finding(kind, tensor.name if tensor else None, step.id.number, step.id.model, quantity)
 
 
-def _list_unchecked(step: Step) -> Iterator[NotChecked]:
+def _list_unchecked(step: AssembledStep) -> Iterator[NotChecked]:
     model = step.id.model
     for name, reason in step.unplaced.items():
         yield NotChecked(model, name, f"They were not recorded, because {reason}.")
@@ -68,7 +68,7 @@ def _list_unchecked(step: Step) -> Iterator[NotChecked]:
             yield NotChecked(model, tensor.name, "Their weights are quantized, and were not read.")
 
 
-def _find_not_finite(step: Step) -> Iterator[Finding]:
+def _find_not_finite(step: AssembledStep) -> Iterator[Finding]:
     """Only in the first quantity that is, since the later ones follow from it."""
     for quantity in (WEIGHT, GRADIENT, UPDATE):
         wrong = [tensor for tensor in step.tensors if not _is_finite(tensor, quantity)]
@@ -87,7 +87,7 @@ def _is_finite(tensor: Whole, quantity: str) -> bool:
     return all(map(vectors.is_finite, [whole or [], *copies]))
 
 
-def _compare_replicas(step: Step) -> Iterator[Finding]:
+def _compare_replicas(step: AssembledStep) -> Iterator[Finding]:
     floors = {WEIGHT: 0.0, GRADIENT: SMALLEST_SHARE * find_median_norm(step)}
     for tensor in step.tensors:
         worst: dict[str, Finding] = {}
@@ -103,7 +103,7 @@ def _compare_replicas(step: Step) -> Iterator[Finding]:
         yield from worst.values()
 
 
-def _check_norm(step: Step, has_one_gradient: bool) -> Iterator[Finding | NotChecked]:
+def _check_norm(step: AssembledStep, has_one_gradient: bool) -> Iterator[Finding | NotChecked]:
     trainable = [each for each in step.tensors if each.role == TRAINABLE and each.is_in_norm]
     if not any(step.norms.values()) and not step.header.settings.get("clip_grad"):
         yield NotChecked(step.id.model, None, "The optimizer computed no gradient norm.")
@@ -125,7 +125,7 @@ def _check_norm(step: Step, has_one_gradient: bool) -> Iterator[Finding | NotChe
         yield finding
 
 
-def _find_missing_gradients(steps: Sequence[Step]) -> Iterator[Finding | NotChecked]:
+def _find_missing_gradients(steps: Sequence[AssembledStep]) -> Iterator[Finding | NotChecked]:
     """Those that are zero at every step."""
     step = steps[0]
     trained = {each.name for s in steps for each in s.tensors if _has_gradient_somewhere(each)}
@@ -162,7 +162,7 @@ def _has_gradient_somewhere(tensor: Whole) -> bool:
     return bool(tensor.gradient_squares) or copies_differ
 
 
-def _count_tokens(steps: Sequence[Step], layer: str, expert: int) -> float | None:
+def _count_tokens(steps: Sequence[AssembledStep], layer: str, expert: int) -> float | None:
     """None if the routing was not seen."""
     counts = [step.routing.get(f"{layer}.router.weight", []) for step in steps]
     return sum(each[expert] for each in counts) if all(expert < len(c) for c in counts) else None

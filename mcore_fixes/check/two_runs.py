@@ -7,7 +7,7 @@ from typing import Iterator, NamedTuple
 
 from ..record.files import TRAINABLE, name_in_any_spec
 from . import comparable, vectors
-from .assembling import Step, Whole
+from .assembling import AssembledStep, Whole
 from .noise import FP32_TOLERANCES, LEAST_SCALE_ERRORS, SCALE_OVER_SCATTER, Noise
 from .one_run import EXPERT, SMALLEST_SHARE, find_median_norm
 from .result import DIFFERS, GRADIENT, UPDATE, CannotJudge, Finding, NotChecked, Result
@@ -20,8 +20,8 @@ FEWEST_VALUES = 32  # of an update that is judged by its scale
 class Compared(NamedTuple):
     """One step's gradients."""
 
-    step: Step
-    reference: Step
+    step: AssembledStep
+    reference: AssembledStep
     noise: Noise
     deviations: dict[str, Deviation]  # by name, in backward order
     hidden: set[str]  # in which noise would hide a bug
@@ -35,7 +35,7 @@ class Compared(NamedTuple):
         return 2 * len(self.hidden.intersection(names)) >= len(names)
 
 
-def check(steps: list[Step], references: list[Step], result: Result) -> None:
+def check(steps: list[AssembledStep], references: list[AssembledStep], result: Result) -> None:
     """Adds to `result` up to the first step that differs. Later ones would only follow from it."""
     pairs = comparable.pair_steps(steps, references)
     comparable.require_same_start(*pairs[0])
@@ -91,13 +91,15 @@ def _require_little_noise(compared: list[Compared]) -> None:
         )
 
 
-def _pair_trainable(step: Step, reference: Step) -> Iterator[tuple[Whole, Whole]]:
+def _pair_trainable(step: AssembledStep, reference: AssembledStep) -> Iterator[tuple[Whole, Whole]]:
     for tensor, other in comparable.pair_tensors(step, reference):
         if other and tensor.gradient and other.gradient:
             yield tensor, other
 
 
-def _compare_gradients(step: Step, reference: Step, earlier: Noise | None) -> Compared:
+def _compare_gradients(
+    step: AssembledStep, reference: AssembledStep, earlier: Noise | None
+) -> Compared:
     noise = Noise(step, reference, earlier)
     share = SMALLEST_SHARE if noise.is_exact else SMALLEST_SHARE_IN_NOISE
     floor = share * find_median_norm(reference)

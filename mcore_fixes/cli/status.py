@@ -157,7 +157,9 @@ def _quietly() -> Iterator[None]:
 def _import_targets() -> None:
     """Import each installed module that a fix is for, so that no fix is left waiting."""
     fixes = [record.fix for record in registry.records.values() if record.mode is not Mode.DISABLE]
-    modules = [place.module for fix in fixes for target in fix.targets for place in target.places]
+    modules = [
+        place.module for fix in fixes for target in fix.targets for place in target.locations
+    ]
     for module in dict.fromkeys(modules):
         package = projects.PROJECTS[projects.owner(module)].package
         for name in (package, module):

@@ -12,7 +12,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 from .. import projects, triggers
-from ..fix import Fix, Function, Place, Target
+from ..fix import Fix, Function, Location, Target
 from . import failures, gate, registry
 from .log import describe, warn_once
 
@@ -77,42 +77,42 @@ def _warn_if_it_trains(module: Module, inputs: object, output: object) -> None:
 
 
 def _warn_of_bypasses(module: Module) -> None:
-    for fix, place in _list_bypasses(module):
-        gate.warn_left_alone(fix.id, _describe_bypass(place))
+    for fix, location in _list_bypasses(module):
+        gate.warn_skipped(fix.id, _describe_bypass(location))
 
 
-def _list_bypasses(module: Module) -> list[tuple[Fix, Place]]:
+def _list_bypasses(module: Module) -> list[tuple[Fix, Location]]:
     fixes = registry.fixes().values()
-    return [(fix, place) for fix in fixes for place in _find_bypassed_places(fix, module)]
+    return [(fix, location) for fix in fixes for location in _find_bypassed_locations(fix, module)]
 
 
-def _find_bypassed_places(fix: Fix, module: Module) -> Iterator[Place]:
+def _find_bypassed_locations(fix: Fix, module: Module) -> Iterator[Location]:
     class_names = [each.__name__ for each in type(module).__mro__]
     for target in fix.targets:
         if target.runs_in not in class_names or target.wrap.__module__ in registry.entered:
             continue
-        wrapped = [place for place in target.places if _is_wrapped(place)]
-        if wrapped and _may_meet_bug(fix, vars(module)["config"]):
+        wrapped = [location for location in target.locations if _is_wrapped(location)]
+        if wrapped and _may_be_triggered(fix, vars(module)["config"]):
             yield wrapped[0]
 
 
-def _is_wrapped(place: Place) -> bool:
-    attempt = registry.attempts.get(place)
+def _is_wrapped(location: Location) -> bool:
+    attempt = registry.attempts.get(location)
     return attempt is not None and attempt.state.name == registry.APPLIED
 
 
-def _may_meet_bug(fix: Fix, config: TransformerConfig) -> bool:
+def _may_be_triggered(fix: Fix, config: TransformerConfig) -> bool:
     settings = dict(vars(config))
     settings["num_experts"] = settings.get("num_moe_experts")
     versions = {name: projects.version(name) for name in (triggers.CORE, triggers.TE)}
-    found = triggers.meets_bug(fix, settings, versions)
+    found = triggers.is_triggered(fix, settings, versions)
     return bool(found.value or found.unknowns)
 
 
-def _describe_bypass(place: Place) -> str:
+def _describe_bypass(location: Location) -> str:
     return (
         f"This run's settings can meet the bug, but its training step did not call "
-        f"{place}, where the fix acts. The trainer runs its own code there, which the fix "
+        f"{location}, where the fix acts. The trainer runs its own code there, which the fix "
         "does not reach. Check that code for the bug."
     )
 

@@ -91,10 +91,10 @@ def _decide(record: Record) -> None:
 
 
 @run_while_tracing
-def warn_left_alone(fix_id: str, message: str, details: str = "") -> None:
+def warn_skipped(fix_id: str, message: str, details: str = "") -> None:
     """Say once, and in the fix's state, that a wrapper has not cured what may be its bug."""
     if is_watching(fix_id):
-        _add_note(registry.records[fix_id], Note(Topic.LEFT_ALONE, message))
+        _add_note(registry.records[fix_id], Note(Topic.SKIPPED, message))
         warn_once(f"{fix_id}: {message} {details}".rstrip(), key=(fix_id, message))
 
 
@@ -110,6 +110,11 @@ def _add_note(record: Record, note: Note) -> None:
         reports.write()
 
 
+def warn_of_unknown_input(fix_id: str, error: Exception) -> None:
+    message = "The fix did not understand a call, and passed it on unchanged. The bug may be there."
+    warn_skipped(fix_id, message, f"({describe(error)})")
+
+
 def never_raises(fix_id: str) -> Callable[[Callable[P, T]], Callable[P, T | None]]:
     """Decorates a function that only looks. On input that it does not understand it gives None."""
 
@@ -119,11 +124,7 @@ def never_raises(fix_id: str) -> Callable[[Callable[P, T]], Callable[P, T | None
             try:
                 return function(*args, **kwargs)
             except Exception as error:
-                message = (
-                    "The fix did not understand a call, and passed it on unchanged. "
-                    "The bug may be there."
-                )
-                warn_left_alone(fix_id, message, f"({describe(error)})")
+                warn_of_unknown_input(fix_id, error)
                 return None
 
         return guarded

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from contextlib import suppress
 from types import ModuleType
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import wrapt.importer
 
 from .. import projects
-from ..fix import Fix, Place, Target
-from . import failures, layers, registry, reports, settings, states
+from ..fix import Fix, Location, Target
+from . import failures, registry, reports, settings, states, unwrapping
 from .log import warn_once
 from .registry import APPLIED, Mode, Note, Record, Topic
 from .wrapping import Wrapping
@@ -22,11 +21,11 @@ LOW_LEVEL_PACKAGES = ("torch.", "sympy.", "mpmath.", "numpy.", "triton.")
 
 
 class Job(NamedTuple):
-    """One place to wrap."""
+    """One location to wrap."""
 
     fix: Fix | None  # None for a wrapper that the plugin itself needs
     target: Target
-    place: Place
+    location: Location
 
 
 # By module. A project's top package is here too, with nothing to wrap: once it is loaded we can
@@ -37,11 +36,11 @@ _seen_modules: dict[str, ModuleType] = {}  # by name: the module whose jobs were
 
 def install(fixes: Sequence[Fix], own_targets: Sequence[Target] = ()) -> None:
     """Apply `fixes` to the modules that are loaded, and to the others as they load."""
-    for fix in fixes:
-        if fix.id not in registry.records:
-            record = registry.records[fix.id] = Record(fix, _read_mode(fix))
-            if record.mode is not Mode.DISABLE:
-                _plan(fix, fix.targets)
+    new = [fix for fix in fixes if fix.id not in registry.records]
+    registry.records.update({fix.id: Record(fix, _read_mode(fix)) for fix in new})
+    for fix in sorted(new, key=lambda fix: fix.order):
+        if registry.records[fix.id].mode is not Mode.DISABLE:
+            _plan(fix, fix.targets)
     _plan(None, own_targets)
     for sentence in settings.describe_unknown_ids(registry.records):
         warn_once(sentence)
@@ -52,7 +51,7 @@ def install(fixes: Sequence[Fix], own_targets: Sequence[Target] = ()) -> None:
         module = sys.modules.get(name)
         if module is None:
             wrapt.importer.register_post_import_hook(_hook_for(name), name)
-        elif layers.is_importing(module):
+        elif unwrapping.is_importing(module):
             _hook_once_complete(name, module)
         else:
             loaded.append(name)
@@ -70,8 +69,8 @@ def _read_mode(fix: Fix) -> Mode:
 def _plan(fix: Fix | None, targets: Sequence[Target]) -> None:
     for target in targets:
         _jobs.setdefault(projects.PROJECTS[target.project].package, [])
-        for place in target.places:
-            _jobs.setdefault(place.module, []).append(Job(fix, target, place))
+        for location in target.locations:
+            _jobs.setdefault(location.module, []).append(Job(fix, target, location))
 
 
 def catch_up() -> list[str]:
@@ -84,10 +83,10 @@ def catch_up() -> list[str]:
     text = (
         "Its module was loaded past the import hooks, so what ran or was built before is unfixed."
     )
-    note = Note(Topic.LEFT_ALONE, text)
+    note = Note(Topic.SKIPPED, text)
     for name in missed:
-        for fix, _, place in _jobs[name]:
-            attempt = registry.attempts.get(place)
+        for fix, _, location in _jobs[name]:
+            attempt = registry.attempts.get(location)
             is_wrapped = attempt is not None and attempt.state.name == APPLIED
             if fix and is_wrapped and note not in registry.records[fix.id].notes:
                 registry.records[fix.id].notes.append(note)
@@ -99,7 +98,7 @@ def _was_missed(name: str) -> bool:
     module = sys.modules.get(name)
     if module is None or module is _seen_modules.get(name):
         return False
-    return not layers.is_importing(module)
+    return not unwrapping.is_importing(module)
 
 
 @functools.lru_cache(maxsize=None)
@@ -123,14 +122,12 @@ def _loaded_since(name: str) -> Iterator[str]:
 
 def _register_again(name: str) -> None:
     """Have the hook called after a reload too, or after another try at an import that raised."""
-    # For a loaded module wrapt would call the hook at once, so it has to go into wrapt's private
-    # table. Should that change, reloads are all that we lose.
+    # For a loaded module wrapt would call the hook at once, so it has to go into wrapt's own table.
     importer: Any = wrapt.importer
-    with suppress(Exception):
-        importer.register_post_import_hook(lambda module: None, __name__)  # starts its finder
-        waiting = importer._post_import_hooks.setdefault(name, [])
-        if _hook_for(name) not in waiting:
-            waiting.append(_hook_for(name))
+    importer.register_post_import_hook(lambda module: None, __name__)  # starts its finder
+    waiting = importer._post_import_hooks.setdefault(name, [])
+    if _hook_for(name) not in waiting:
+        waiting.append(_hook_for(name))
 
 
 def _hook_once_complete(name: str, module: ModuleType) -> None:
@@ -156,10 +153,10 @@ def _wrap_modules(names: list[str], may_hold_aliases: Iterable[str]) -> list[str
     for name in names:
         _register_again(name)
         module = _seen_modules[name] = sys.modules[name]
-        for fix, target, place in _jobs[name]:
+        for fix, target, location in _jobs[name]:
             if fix and not _is_needed(fix, target):
                 continue
-            attempt = registry.attempts[place] = wrapping.wrap(module, target, place)
+            attempt = registry.attempts[location] = wrapping.wrap(module, target, location)
             # While the package is loading, its own hook is still to come, and checks every fix.
             if fix and not (attempt.state.name == APPLIED and _is_loading(target.project)):
                 concerned.append(fix.id)
@@ -178,10 +175,10 @@ def _wrap_skipped_helpers(project: str) -> None:
     """
     wrapping = Wrapping()
     for name, module in _seen_modules.items():
-        for fix, target, place in _jobs[name]:
+        for fix, target, location in _jobs[name]:
             is_helper = fix and project in fix.affected and target.project not in fix.affected
-            if fix and is_helper and place not in registry.attempts and _is_needed(fix, target):
-                registry.attempts[place] = wrapping.wrap(module, target, place)
+            if fix and is_helper and location not in registry.attempts and _is_needed(fix, target):
+                registry.attempts[location] = wrapping.wrap(module, target, location)
     wrapping.rebind_aliases(sys.modules)
 
 
@@ -194,4 +191,4 @@ def _is_needed(fix: Fix, target: Target) -> bool:
 
 def _is_loading(project: str) -> bool:
     package = sys.modules.get(projects.PROJECTS[project].package)
-    return package is not None and layers.is_importing(package)
+    return package is not None and unwrapping.is_importing(package)

@@ -1,4 +1,4 @@
-"""All that the engine remembers: one record a fix, and what came of wrapping each place."""
+"""All that the engine remembers: one record a fix, and what came of wrapping each location."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from enum import Enum, auto
 from types import ModuleType
 from typing import NamedTuple
 
-from ..fix import Fix, Function, Place
+from ..fix import Fix, Function, Location
 
 # The states of a fix, as `status()` gives them.
 WAITING = "waiting"
@@ -15,7 +15,7 @@ APPLIED = "applied"
 NOT_NEEDED = "not needed"
 DISABLED = "disabled"
 FAILED = "failed"
-# Three more that only a place can have. Its fix has then failed, unless the release explains it.
+# Three more that only a location can have. Its fix has then failed, unless the release explains it.
 CHANGED = "changed"  # the function has other parameters, or its module does not import
 NO_FUNCTION = "no function"
 NO_MODULE = "no module"
@@ -30,7 +30,7 @@ class Topic(Enum):
     UNTESTED = auto()  # the release is wrapped, but is not one that we have tested
     LIMIT = auto()  # what the fix does not cure
     PATCHED = auto()  # the source patch is in the installed files
-    LEFT_ALONE = auto()  # in this process, something that may be the bug went unfixed
+    SKIPPED = auto()  # in this process, something that may be the bug went unfixed
     UNCOUNTED = auto()  # in this process, the fix ran where it cannot tell if it met the bug
 
 
@@ -81,7 +81,7 @@ class Record:
 
 
 class Attempt(NamedTuple):
-    """What came of wrapping one place."""
+    """What came of wrapping one location."""
 
     module: ModuleType
     state: State
@@ -89,7 +89,7 @@ class Attempt(NamedTuple):
 
 
 records: dict[str, Record] = {}  # by fix id
-attempts: dict[Place, Attempt] = {}
+attempts: dict[Location, Attempt] = {}
 entered: set[str] = set()  # the modules of the wrappers with `runs_in` that have run
 import_errors: dict[str, str] = {}  # by module, where `mcore-fixes status` could not import it
 

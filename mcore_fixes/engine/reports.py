@@ -73,7 +73,7 @@ class Report:
             "reason": state.reason if state.name == FAILED else None,
             "off": record.mode is registry.Mode.DISABLE or is_blind,
             "messages": record.messages if hits else None,
-            "left_alone": state.texts_about(Topic.LEFT_ALONE),
+            "left_alone": state.texts_about(Topic.SKIPPED),
             "uncounted": bool(state.texts_about(Topic.UNCOUNTED)),
         }
         # Most fixes have nothing to add, and a large job has ten thousand of these files.

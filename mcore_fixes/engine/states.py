@@ -9,8 +9,8 @@ import sys
 from typing import Any, Iterable
 
 from .. import projects
-from ..fix import Fix, Place, Target
-from . import layers, registry, settings
+from ..fix import Fix, Location, Target
+from . import registry, settings, unwrapping
 from .log import describe
 from .registry import (
     APPLIED,
@@ -122,7 +122,7 @@ def _state_in_project(fix: Fix, project: str) -> State:
         return State.because(NOT_NEEDED, f"The bug needs {fix.only_with}, which is not installed.")
     found = []
     for target in fix.targets_for(project):
-        state = _foremost(_state_of_place(place) for place in target.places)
+        state = _foremost(_state_of_location(location) for location in target.locations)
         if target.optional and state.name in (WAITING, NO_FUNCTION, NO_MODULE):
             continue
         if state.name in (CHANGED, NO_FUNCTION, NO_MODULE):
@@ -169,32 +169,34 @@ def explain_missing_code(fix: Fix, project: str, is_module: bool = True) -> Stat
     return None
 
 
-def _state_of_place(place: Place) -> State:
-    project = projects.owner(place.module)
+def _state_of_location(location: Location) -> State:
+    project = projects.owner(location.module)
     package = projects.PROJECTS[project].package
-    error = registry.import_errors.get(package) or registry.import_errors.get(place.module)
-    if error and projects.has_module(place.module):
+    error = registry.import_errors.get(package) or registry.import_errors.get(location.module)
+    if error and projects.has_module(location.module):
         return State.because(CHANGED, error)
 
-    module, attempt = sys.modules.get(place.module), registry.attempts.get(place)
+    module, attempt = sys.modules.get(location.module), registry.attempts.get(location)
     if module is None:
         was_tried = package in sys.modules or package in registry.import_errors
-        if was_tried and projects.folder(project) and not projects.has_module(place.module):
-            return State.because(NO_MODULE, f"There is no module {place.module}.")
+        if was_tried and projects.folder(project) and not projects.has_module(location.module):
+            return State.because(NO_MODULE, f"There is no module {location.module}.")
     elif attempt and attempt.module is module:
-        return _state_unless_replaced(attempt, place)
-    elif not layers.is_importing(module):
-        return State.because(FAILED, f"{place.module} was loaded past the import hooks.")
-    return State.because(WAITING, f"{place.module} is not imported yet.")
+        return _state_unless_replaced(attempt, location)
+    elif not unwrapping.is_importing(module):
+        return State.because(FAILED, f"{location.module} was loaded past the import hooks.")
+    return State.because(WAITING, f"{location.module} is not imported yet.")
 
 
-def _state_unless_replaced(attempt: Attempt, place: Place) -> State:
+def _state_unless_replaced(attempt: Attempt, location: Location) -> State:
     """An attempt was about one function, and counts only while that function is in its place."""
-    slot = layers.find_slot(attempt.module, place)
-    if attempt.function is None or layers.contains(slot.function, attempt.function, slot.holder):
+    slot = unwrapping.find_slot(attempt.module, location)
+    if attempt.function is None or unwrapping.contains(
+        slot.function, attempt.function, slot.holder
+    ):
         return attempt.state
     replacement = getattr(slot.function, "__qualname__", type(slot.function).__name__)
-    return State.because(FAILED, f"Other code has since replaced {place} with {replacement}.")
+    return State.because(FAILED, f"Other code has since replaced {location} with {replacement}.")
 
 
 def _foremost(states: Iterable[State]) -> State:

@@ -10,13 +10,24 @@ import os
 
 from ..fix import Fix
 
+# The fixes that wrap a function which another fix wraps too. An earlier one is nearer to upstream's
+# code: it sees the arguments last, and the result first.
+ORDER = """
+optimizer-mixed-dtypes dataset-loss-mask dataset-pad-is-eod fsdp-bf16-scale fsdp-zero1-gradient
+gdn-norm-gradient aux-loss-scale cp-masked-loss empty-microbatch mtp-packed-targets
+expert-grad-group expert-grad-norm expert-row-bias global-aux-loss seq-aux-loss-length
+duplicated-linear-norm muon-gated-qkv offload-adam-step offload-stale-weights resume-adam-step
+resume-lr uninitialized-grad-norm mtp-learned-positions pipeline-dtype pipeline-shape
+fused-rope mla-tp-gradients mrope-packed yarn-packed
+""".split()  # noqa: SIM905
+
 
 def find() -> list[Fix]:
     found = []
     for area in _public_names(__path__[0]):
         for name in _public_names(os.path.join(__path__[0], area)):
             fix = importlib.import_module(f"{__name__}.{area}.{name}").FIX
-            fix.area = area
+            fix.area, fix.order = area, ORDER.index(fix.id) if fix.id in ORDER else 0
             found.append(fix)
     return found
 

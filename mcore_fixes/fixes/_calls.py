@@ -1,19 +1,19 @@
-"""Changing what one call sees: an argument, given by position or by name, or an attribute."""
+"""Changing what one call sees: an argument, an attribute, or a fix's own state.
+
+State that belongs to one call is a ContextVar, which is set `during` that call. State that belongs
+to a model is an attribute of the model, so that it ends with it.
+"""
 
 from __future__ import annotations
 
-import inspect
 from contextlib import contextmanager
-from typing import Any, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Callable, Iterator, Sequence, TypeVar
 
-from ..engine import layers
+from ..engine.unwrapping import parameter_names as parameter_names
 from ..fix import Function
 
-
-def parameter_names(function: Function, name: str | None = None) -> list[str]:
-    """Those of upstream's function, also where a trainer has wrapped it."""
-    upstream = layers.look_beneath(function, name or function.__name__)
-    return list(inspect.signature(upstream).parameters)
+T = TypeVar("T")
 
 
 class Arguments:
@@ -59,3 +59,20 @@ def replacing_attribute(holder: object, name: str, value: object) -> Iterator[No
     finally:
         del attributes[name]
         attributes.update(before)
+
+
+@contextmanager
+def during(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def list_modules(chunk: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
+    """A chunk's modules of one kind. Only the first call walks the model, so this suits a step."""
+    found = vars(chunk).setdefault("_mcore_fixes_modules", {})
+    if is_wanted.__name__ not in found:
+        found[is_wanted.__name__] = [m for m in chunk.modules() if m is not chunk and is_wanted(m)]
+    return [*found[is_wanted.__name__], *filter(is_wanted, [chunk])]

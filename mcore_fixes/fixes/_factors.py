@@ -37,7 +37,7 @@ class Factors(NamedTuple):
 def read_factors(loss: Tensor) -> Factors:
     """Follows the first term of each sum, as far as the mask. It launches no kernel."""
     node: Any = loss.grad_fn
-    scalars = []
+    scalars: list[Scalar] = []
     for _ in range(MOST_NODES):
         if node is None:
             break
@@ -49,7 +49,8 @@ def read_factors(loss: Tensor) -> Factors:
             value = node._saved_self if inputs[0] is None else node._saved_other
             if value.numel() > 1:
                 return Factors(scalars, None if divides else value)
-            scalars.append(Scalar(node, value.reshape(()), divides))
+            # A saved Python number has no dimensions, and under a dispatch mode it has no views.
+            scalars.append(Scalar(node, value.reshape(()) if value.dim() else value, divides))
         elif not node.name().startswith(PLAIN_NODES):
             break
         node = next(filter(None, inputs), None)

@@ -1,8 +1,9 @@
-"""Which model chunks Megatron's optimizers step, and work that waits until they do."""
+"""Megatron's optimizers: their groups, the chunks that they step, and work that waits for them."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Hashable
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Callable, Hashable, Iterator
 
 from ..fix import Function, Target
 from ._calls import Arguments
@@ -26,6 +27,25 @@ def before_the_next_step(key: Hashable, action: Callable[[], None]) -> None:
 def do_what_is_due() -> None:
     for key in list(_due):
         _due.pop(key)()
+
+
+def get_inner(state_dict: dict[Any, Any]) -> dict[Any, Any]:
+    """The state of the torch optimizer, which all but FP32Optimizer keep one level down."""
+    inner: dict[Any, Any] = state_dict.get("optimizer", state_dict)
+    return inner
+
+
+@contextmanager
+def at_zero(groups: list[dict[str, Any]], *names: str) -> Iterator[None]:
+    """Those settings of the parameter groups, such as lr, for the length of the block."""
+    saved = [{name: group[name] for name in names if name in group} for group in groups]
+    for group, settings in zip(groups, saved):
+        group.update({name: 0 * value for name, value in settings.items()})
+    try:
+        yield
+    finally:
+        for group, settings in zip(groups, saved):
+            group.update(settings)
 
 
 def steps(chunk: Module) -> bool:

@@ -111,7 +111,7 @@ def find_fixes_off() -> dict[str, bool]:
     found = {}
     for fix_id, state in states.all_states().items():
         record = registry.records[fix_id]
-        is_bypassed = bool(state.texts_about(Topic.LEFT_ALONE))
+        is_bypassed = bool(state.texts_about(Topic.SKIPPED))
         is_in_force = state.name in (APPLIED, NOT_NEEDED) and not is_bypassed
         would_have_seen = record.only_observes and record.fix.observable and not record.notes
         if record.fix.check_finds and not is_in_force and (record.hits or not would_have_seen):

@@ -14,7 +14,7 @@ from ..engine import settings
 from ..engine.log import warn_once
 from . import files, optimizers
 from .forwards import Forwards
-from .step import Step
+from .step import RecordedStep
 
 if TYPE_CHECKING:
     from megatron.core.optimizer import MegatronOptimizer
@@ -64,7 +64,7 @@ class Recorder:
         self.number = 0  # of the step that was begun last
         self.adams_count = 0  # after that step
         self.applied_steps = 0  # that were recorded
-        self.step: Step | None = None
+        self.step: RecordedStep | None = None
 
     @property
     def is_done(self) -> bool:
@@ -88,7 +88,9 @@ class Recorder:
         self.number += 1
         if self.wants(self.number):
             with torch.no_grad():
-                self.step = Step(optimizer, self.chunks, list(map(forwards_of, self.chunks)))
+                self.step = RecordedStep(
+                    optimizer, self.chunks, list(map(forwards_of, self.chunks))
+                )
 
     def after_step(self, optimizer: MegatronOptimizer, result: Sequence[Any]) -> None:
         step, self.step = self.step, None

@@ -35,7 +35,7 @@ class Before(NamedTuple):
     main_weights: Sketch
 
 
-class Step:
+class RecordedStep:
     def __init__(
         self, optimizer: MegatronOptimizer, chunks: Sequence[Module], forwards: Sequence[Forwards]
     ) -> None:

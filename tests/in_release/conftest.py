@@ -34,10 +34,7 @@ CASES = [
 ]
 each_case = pytest.mark.parametrize(
     "fix, project",
-    [  # CI takes every third.
-        pytest.param(fix, project, id=fix.id, marks=[pytest.mark.beyond_ci] if index % 3 else [])
-        for index, (fix, project) in enumerate(CASES)
-    ],
+    [pytest.param(fix, project, id=fix.id) for fix, project in CASES],
 )
 
 

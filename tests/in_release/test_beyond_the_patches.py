@@ -130,10 +130,12 @@ def test_checkpoint_without_the_experts_optimizer(tmp_path):
         import_plugin()
         start_manager()
         list(make_optimizers(bf16=False))
-        dist_checkpointing.save(state("optimizer.state.exp_avg"), str(tmp_path))
+        dist_checkpointing.save(state("optimizer.state.exp_avg.mlp.experts.weight"), str(tmp_path))
         torch.distributed.barrier()
         with pytest.raises(RuntimeError, match=WAYS_OUT):
-            dist_checkpointing.load(state("chained_1.optimizer.state.exp_avg"), str(tmp_path))
+            dist_checkpointing.load(
+                state("chained_1.optimizer.state.exp_avg.mlp.experts.weight"), str(tmp_path)
+            )
         with pytest.raises(BaseException, match="another") as error:
             dist_checkpointing.load(state("another.key"), str(tmp_path))
         assert "expert-grad-group" not in str(error.value)

@@ -1,12 +1,13 @@
 """What a wrapper does not understand gets upstream's own answer, whatever that is."""
 
+import inspect
 import sys
 from argparse import Namespace
 
 import pytest
 import torch
 
-from mcore_fixes.engine import layers, registry
+from mcore_fixes.engine import registry, unwrapping, wrapping
 from mcore_fixes.fix import NotNeeded, Releases
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
@@ -17,8 +18,9 @@ PLACES = [
     (target, place)
     for fix, project in CASES
     for target in fix.targets_for(project)
-    for place in target.places
-    if place.module in sys.modules and layers.find_slot(sys.modules[place.module], place).function
+    for place in target.locations
+    if place.module in sys.modules
+    and unwrapping.find_slot(sys.modules[place.module], place).function
 ]
 
 
@@ -48,11 +50,15 @@ def test_every_wrapper_passes_odd_arguments_through():
                 calls.append((args, kwargs))  # noqa: B023
                 return odd  # noqa: B023
 
-            slot = layers.find_slot(sys.modules[place.module], place)
-            if not layers.is_our_wrapper(slot.function):
+            recorder.__signature__ = inspect.Signature(
+                inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+                for name in place.positional
+            )
+            slot = unwrapping.find_slot(sys.modules[place.module], place)
+            if not unwrapping.is_our_wrapper(slot.function):
                 continue
             try:
-                wrapper = target.wrap(recorder)
+                wrapper = wrapping.make_wrapper(target, recorder, slot.attribute)
             except NotNeeded:  # the wrapper that is there is another fix's
                 continue
             calls.clear()  # of a probe
@@ -62,8 +68,12 @@ def test_every_wrapper_passes_odd_arguments_through():
                 returned = wrapper(*args, **kwargs)
                 passed, passed_by_name = calls.pop()
                 assert returned is odd or place.name.endswith("__init__"), (str(place), odd)
-                assert list(map(type, passed)) == list(map(type, args)), (str(place), odd)
-                assert passed_by_name.keys() == kwargs.keys() and not calls, (str(place), odd)
+                assert len(passed) == len(args) and passed_by_name.keys() == kwargs.keys()
+                assert all(each is odd for each in (*passed, *passed_by_name.values())), (
+                    str(place),
+                    odd,
+                )
+                assert not calls, (str(place), odd)
 
     on_ranks(work, 1)
 
@@ -108,7 +118,7 @@ def test_release_without_expert_tensor_parallelism():
         registry.fixes()["expert-grad-group"].affected["megatron-core"] = Releases("0.1")
         logged = import_plugin()
         parallel_state.initialize_model_parallel()
-        assert layers.is_our_wrapper(tensor_parallel.ColumnParallelLinear.__init__)
+        assert unwrapping.is_our_wrapper(tensor_parallel.ColumnParallelLinear.__init__)
         return expert_layer().weight.allreduce, logged
 
     assert on_ranks(work, 1) == [(True, [])]

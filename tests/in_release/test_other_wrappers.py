@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import mcore_fixes
-from mcore_fixes.engine import layers
+from mcore_fixes.engine import unwrapping
 from mcore_fixes.verify import worker
 from mcore_fixes.verify.reproducers import _pipeline
 from mcore_fixes.verify.reproducers._common import on_device, plain
@@ -33,9 +33,9 @@ def test_closure_around_every_target(fix, project, with_theirs):
     shaping = ("_communicate", "get_tensor_shapes") if fix.id == "pipeline-shape" else ()
 
     def theirs():
-        for place in (place for target in fix.targets for place in target.places):
+        for place in (place for target in fix.targets for place in target.locations):
             if place.module in sys.modules and not place.name.endswith(shaping):
-                slot = layers.find_slot(sys.modules[place.module], place)
+                slot = unwrapping.find_slot(sys.modules[place.module], place)
                 if slot.function is not None:
                     around(slot.holder, slot.attribute, passing_through)
 

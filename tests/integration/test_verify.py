@@ -58,7 +58,7 @@ def test_release_that_does_not_import(affected, tree):
 def test_require_all(affected, variables, complaint):
     done = affected.run("-m", "mcore_fixes", "status", "--require", "all", **variables)
     assert done.returncode == bool(complaint) and complaint in done.stderr
-    assert "fsdp-first-step" not in done.stderr and "global-aux-loss" not in done.stderr
+    assert "fsdp-first-step" not in done.stderr
 
 
 def test_published_release_gets_no_fix_for_a_bug_that_it_lacks():

@@ -202,18 +202,6 @@ def test_module_that_another_finder_loaded_is_made_up_for(toy):
     assert "add-one: Its module was loaded past the import hooks" in log
 
 
-def test_wrapt_without_its_private_names(toy):
-    toy.run("""
-        import importlib, types, wrapt
-        public = wrapt.importer.register_post_import_hook
-        wrapt.importer = types.SimpleNamespace(register_post_import_hook=public)
-        import plugin, toy.maths
-        assert toy.maths.double(2) == 4 and plugin.state() == "applied"
-        importlib.reload(toy.maths)
-        assert toy.maths.double(2) == 3 and plugin.state() == "failed"
-    """)
-
-
 def test_closure_in_place_before_the_import(toy):
     toy.run("""
         import toy.maths

@@ -2,9 +2,12 @@
 
 import ast
 import importlib.util
+from collections import defaultdict
 
 import pytest
 
+from mcore_fixes import fixes
+from mcore_fixes.engine import registry
 from tools.environments import ROOT
 
 # A part may import those of later lines, and none of its own line.
@@ -63,3 +66,13 @@ def test_the_package():
 )
 def test_a_wrong_import_is_found(source, path, wrong):
     assert wrong_imports(source, path) == wrong
+
+
+def test_fixes_that_wrap_one_function_have_a_written_order():
+    by_function = defaultdict(list)
+    for fix in registry.fixes().values():
+        for target in fix.targets:
+            for location in target.locations:
+                by_function[str(location)].append((fix.id, target.wrap))
+    stacked = [each for each in by_function.values() if len({wrap for _, wrap in each}) > 1]
+    assert {fix_id for each in stacked for fix_id, _ in each} == set(fixes.ORDER)

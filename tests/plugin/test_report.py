@@ -140,7 +140,7 @@ def test_gaps_between_files_of_0_2_and_its_fixes_that_could_not_count(tmp_path, 
         ("pass", {}, "no fix fired"),
         ("should_fix_uncounted('add-one')", {}, "add-one active, cannot count on rank 0"),
         ("should_fix_uncounted('add-one')", {"MCORE_FIXES_OBSERVE": "all"}, "off, cannot observe"),
-        ("warn_left_alone('add-one', 'It is odd.')", {}, "alone on rank 0: It is odd."),
+        ("warn_skipped('add-one', 'It is odd.')", {}, "alone on rank 0: It is odd."),
         ("pass", {"MCORE_FIXES_DISABLE": "add-one"}, "Off, and so saw nothing: add-one"),
     ],
 )

@@ -7,7 +7,6 @@ call.
 
 from __future__ import annotations
 
-import functools
 from contextlib import ExitStack
 from itertools import accumulate
 from types import SimpleNamespace
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Dict, Tuple
 from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments, replacing_attribute
+from .._probing import probe
 from .._upstream import DISTRIBUTED_OPTIMIZER, MEGATRON_LM
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def _without_padding(buffer: Buffer) -> IndexMap:
 @never_raises(ID)
 def _is_at_risk(optimizer: DistributedOptimizer, sharded_state: Function) -> bool:
     is_padded = any(any(_padding_before_each_bucket(buffer)) for buffer in optimizer.buffers)
-    return is_padded and _cuts_at_padded_offsets(sharded_state)
+    return is_padded and bool(_cuts_at_padded_offsets(sharded_state))
 
 
 @never_raises(ID)
@@ -94,7 +94,7 @@ def _find_buffers_gathered_unpadded(
     return found
 
 
-@functools.lru_cache(maxsize=None)
+@probe(ID)
 def _cuts_at_padded_offsets(sharded_state: Function) -> bool:
     """The gathered values are 0, 1, 2. After one value of padding, offset 2 should give the 1."""
     import torch

@@ -94,7 +94,7 @@ def wrap_template(original: Function) -> Function:
     return sharded_state_dict
 
 
-def _list_displaced(optimizer: DistributedOptimizer) -> list[Tensor]:
+def _list_displaced(optimizer: DistributedOptimizer) -> list[Any]:
     old: Places = getattr(optimizer, "__dict__", {}).get(OLD_PLACES, {})
     return [each for each in old if old[each] != getattr(optimizer, PLACES)[each]]
 

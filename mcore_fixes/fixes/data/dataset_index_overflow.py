@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Sequence
 
-from ...engine import layers
+from ...engine import unwrapping
 from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
@@ -44,7 +44,7 @@ def _overflows(compute_pointers: Function, writer: _IndexWriter, lengths: Sequen
         return False
     if not any(isinstance(length, numpy.integer) for length in lengths):
         return False
-    upstream = layers.look_beneath(compute_pointers, "_sequence_pointers")
+    upstream = unwrapping.look_beneath(compute_pointers, "_sequence_pointers")
     with numpy.errstate(over="ignore"):
         pointers = upstream(writer, [numpy.int32(INT32_MAX)] * 3)
     return int(pointers[-1]) != 2 * INT32_MAX * item_size

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Any
 
 from ...fix import Function, Target
 
@@ -16,5 +16,5 @@ PACKAGES = {
 UNEVEN_DTENSOR = [f"{package}.uneven_dtensor" for package in PACKAGES.values()]
 
 
-def in_both_packages(wrap: Callable[[Function], Function], place: str) -> list[Target]:
-    return [Target(wrap, f"{package}.{place}") for package in PACKAGES.values()]
+def in_both_packages(wrap: Function, location: str, **options: Any) -> list[Target]:
+    return [Target(wrap, f"{package}.{location}", **options) for package in PACKAGES.values()]

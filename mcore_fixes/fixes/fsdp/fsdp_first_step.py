@@ -10,9 +10,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...engine.gate import is_on, should_fix
-from ...fix import Damage, Fix, Function, Releases, Target, When
+from ...fix import Damage, Fix, Function, Releases, When
+from .._optimizers import at_zero
 from .._upstream import MEGATRON_LM
-from ._packages import PACKAGES
+from ._packages import in_both_packages
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -41,7 +42,8 @@ class DummyStep:
         if not is_on(ID):
             self.real_step()
         elif not self.had_state:
-            _step_without_effect(groups, self.real_step)
+            with at_zero(groups, "lr", "weight_decay"):
+                self.real_step()
 
     def met_the_bug(self) -> bool:
         """Code that is fixed has cleared the weight decay before the step, and the counts after."""
@@ -72,19 +74,6 @@ def wrap(original: Function) -> Function:
     return fully_shard_optimizer
 
 
-def _step_without_effect(groups: list[dict[str, Any]], step: Function) -> None:
-    saved: list[dict[str, float]] = [
-        {n: group[n] for n in ("lr", "weight_decay") if n in group} for group in groups
-    ]
-    for group, settings in zip(groups, saved):
-        group.update({name: 0 * value for name, value in settings.items()})
-    try:
-        step()
-    finally:
-        for group, settings in zip(groups, saved):
-            group.update(settings)
-
-
 def _find_step_counters(optimizer: Optimizer) -> list[dict[str, Any]]:
     """Transformer Engine counts steps by group, and torch by parameter."""
     return [each for each in (*optimizer.param_groups, *optimizer.state.values()) if "step" in each]
@@ -102,10 +91,7 @@ FIX = Fix(
             "use_megatron_fsdp", only_if="the trainer calls fully_shard, which Megatron-LM does not"
         )
     ],
-    targets=[
-        Target(wrap, f"{package}.fully_shard:fully_shard_optimizer(optimizer)", innermost=True)
-        for package in PACKAGES.values()
-    ],
+    targets=in_both_packages(wrap, "fully_shard:fully_shard_optimizer(optimizer)", innermost=True),
     report=f"{MEGATRON_LM}/pull/5976",
     upstream_commit="ce8a8a736ffae0a0d254d03042eec57cd1b4fc3c",
     needs_own_code=True,

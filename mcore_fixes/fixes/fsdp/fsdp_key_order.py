@@ -19,7 +19,7 @@ ID = "fsdp-key-order"
 
 def wrap(original: Function) -> Function:
     def preprocess_state_dict(state_dict: dict[object, object], *args: Any, **kwargs: Any) -> Any:
-        in_order = _sort_state_dict(state_dict)
+        in_order = never_raises(ID)(_sorted_copy)(state_dict)
         # One rank cannot know whether the other ranks' order differs.
         if in_order is None or not should_fix_uncounted(ID):
             return original(state_dict, *args, **kwargs)
@@ -29,15 +29,12 @@ def wrap(original: Function) -> Function:
     return preprocess_state_dict
 
 
-@never_raises(ID)
-def _sort_state_dict(state_dict: object) -> object:
-    return _sorted_copy(state_dict)
-
-
 def _sorted_copy(value: object) -> object:
     if not isinstance(value, dict):
         return value
-    return {key: _sorted_copy(value[key]) for key in sorted(value, key=_sorting_name)}
+    copy = {key: _sorted_copy(value[key]) for key in sorted(value, key=_sorting_name)}
+    is_same = list(copy) == list(value) and all(copy[key] is value[key] for key in value)
+    return value if is_same else copy
 
 
 def _sorting_name(key: object) -> str:

@@ -9,14 +9,15 @@ only once, and is left alone, unless the model syncs after each microbatch.
 from __future__ import annotations
 
 import sys
-import threading
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from ...engine import layers
+from ...engine import unwrapping
 from ...engine.gate import never_raises, should_fix
-from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
+from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, When
+from .._calls import during
 from .._upstream import MEGATRON_LM
-from ._packages import PACKAGES
+from ._packages import in_both_packages
 
 if TYPE_CHECKING:
     from torch.nn import Parameter
@@ -28,6 +29,7 @@ MESSAGE = (
     "In a data-parallel group of one rank, Megatron-FSDP would reduce its accumulated gradient "
     "again after each microbatch. The fix gives that group a bucket, as larger groups have."
 )
+MODEL, BUFFER = "megatron_fsdp:MegatronFSDP", "param_and_grad_buffer:DataParallelBuffer"
 HAS_OUR_BUCKET = "_mcore_fixes_has_a_bucket"  # the buffer's attribute
 REDUCES_EVERY_BACKWARD = "_reduces_grad_every_backward"  # from 0.20
 STRATEGIES_THAT_SHARD_GRADS = ("optim_grads", "optim_grads_params")
@@ -41,20 +43,13 @@ EXPERTS_HAVE_ONE_REPLICA = (
 SYNCS_EACH_MICROBATCH = "the trainer syncs gradients after each microbatch, as fully_shard does"
 
 
-class _ModelBeingBuilt(threading.local):
-    syncs_each_microbatch = False
-
-
-_building = _ModelBeingBuilt()
+_syncs_each_microbatch: ContextVar[bool] = ContextVar(ID, default=False)  # of the model being built
 
 
 def wrap_model(original: Function) -> Function:
     def __init__(*args: Any, **kwargs: Any) -> None:
-        _building.syncs_each_microbatch = kwargs.get("sync_model_each_microbatch") is True
-        try:
+        with during(_syncs_each_microbatch, kwargs.get("sync_model_each_microbatch") is True):
             original(*args, **kwargs)
-        finally:
-            _building.syncs_each_microbatch = False
 
     return __init__
 
@@ -111,28 +106,16 @@ def _reduces_lone_group_every_time(package: str) -> bool:
     from unittest import mock
 
     model_class = sys.modules[f"{package}.megatron_fsdp"].MegatronFSDP
-    if _building.syncs_each_microbatch or not hasattr(model_class, REDUCES_EVERY_BACKWARD):
+    if _syncs_each_microbatch.get() or not hasattr(model_class, REDUCES_EVERY_BACKWARD):
         return True
-    ask = layers.look_beneath(getattr(model_class, REDUCES_EVERY_BACKWARD), REDUCES_EVERY_BACKWARD)
+    ask = unwrapping.look_beneath(
+        getattr(model_class, REDUCES_EVERY_BACKWARD), REDUCES_EVERY_BACKWARD
+    )
     model = mock.MagicMock()
     model._sharding_strategy_for_param.return_value = "optim_grads"
     buffer = model.grad_reduce_pipeline.get_fsdp_buffer.return_value
     buffer.data_parallel_group.size.return_value = 1
     return ask(model, mock.MagicMock()) is True
-
-
-def _targets_in(package: str) -> list[Target]:
-    model = f"{package}.megatron_fsdp:MegatronFSDP"
-    buffer = f"{package}.param_and_grad_buffer:DataParallelBuffer"
-    return [
-        Target(wrap_buffer, f"{buffer}.__init__(self, ddp_config)"),
-        Target(wrap_model, f"{model}.__init__(self)"),
-        Target(
-            wrap_reduces_every_backward,
-            f"{model}.{REDUCES_EVERY_BACKWARD}(self, param)",
-            optional=True,
-        ),
-    ]
 
 
 FIX = Fix(
@@ -151,7 +134,15 @@ FIX = Fix(
         When(IS_ONLY_REPLICA, only_if=SYNCS_EACH_MICROBATCH),
         When(EXPERTS_HAVE_ONE_REPLICA, only_if=SYNCS_EACH_MICROBATCH),
     ],
-    targets=[target for package in PACKAGES.values() for target in _targets_in(package)],
+    targets=[
+        *in_both_packages(wrap_buffer, f"{BUFFER}.__init__(self, ddp_config)"),
+        *in_both_packages(wrap_model, f"{MODEL}.__init__(self)"),
+        *in_both_packages(
+            wrap_reduces_every_backward,
+            f"{MODEL}.{REDUCES_EVERY_BACKWARD}(self, param)",
+            optional=True,
+        ),
+    ],
     report=f"{MEGATRON_LM}/issues/6660",
     upstream_note="pending for sync_model_each_microbatch; otherwise fixed in megatron-core "
     f"{ALWAYS_REDUCES.fixed_in}",

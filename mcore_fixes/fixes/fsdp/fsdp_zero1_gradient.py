@@ -38,8 +38,8 @@ REDUCED_AGAIN = (
 
 
 def wrap_reduce(original: Function) -> Function:
-    project = projects.owner(original.__module__)
-    if not ADDS_THE_RESULT[project].include_installed(project):
+    installed = [project for project in ADDS_THE_RESULT if projects.folder(project)]
+    if not any(ADDS_THE_RESULT[project].include_installed(project) for project in installed):
         raise NotNeeded("This release copies the reduced gradient.")
 
     def reduce_buckets(self: Any, bucket_group: list[int], *args: Any, **kwargs: Any) -> Any:

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from functools import partial
 from typing import TYPE_CHECKING, Any, Sequence
-from weakref import WeakKeyDictionary
 
 from ...engine.gate import never_raises, should_fix, should_fix_uncounted
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .. import _optimizers, _summing
-from .._calls import Arguments
+from .._calls import Arguments, list_modules
 from .._upstream import FINALIZE, MEGATRON_LM
 
 if TYPE_CHECKING:
@@ -28,8 +27,6 @@ MESSAGE = (
     "The gradient of GatedDeltaNet's out_norm covers only this TP rank's heads. The fix "
     "sums it over TP, unless the trainer does."
 )
-
-_layers_by_chunk: WeakKeyDictionary[Module, list[Module]] = WeakKeyDictionary()
 
 
 def wrap(original: Function) -> Function:
@@ -58,7 +55,7 @@ def _find_unreduced(model: Sequence[Module], config: TransformerConfig) -> list[
     return [
         parameter
         for chunk in model
-        for layer in _list_layers(chunk)
+        for layer in list_modules(chunk, _is_sharded_layer)
         for parameter in layer.get_submodule("out_norm").parameters()
         if parameter.requires_grad
         and _gradient_of(parameter) is not None
@@ -66,15 +63,9 @@ def _find_unreduced(model: Sequence[Module], config: TransformerConfig) -> list[
     ]
 
 
-def _list_layers(chunk: Module) -> list[Module]:
-    if chunk not in _layers_by_chunk:
-        _layers_by_chunk[chunk] = [
-            layer
-            for layer in chunk.modules()
-            if any(base.__module__.startswith(LAYERS_MODULE) for base in type(layer).__mro__)
-            and getattr(layer, "tp_size", 1) > 1
-        ]
-    return _layers_by_chunk[chunk]
+def _is_sharded_layer(layer: Module) -> bool:
+    is_gdn = any(base.__module__.startswith(LAYERS_MODULE) for base in type(layer).__mro__)
+    return is_gdn and getattr(layer, "tp_size", 1) > 1
 
 
 def _gradient_of(parameter: Parameter) -> Any:

@@ -70,7 +70,13 @@ FIX = Fix(
     triggers=[
         When("mamba", only_if="the trainer packs sequences and does not set total_tokens on them")
     ],
-    targets=[Target(wrap, f"{MIXER_MODULE}:MambaMixer._ssm_training(self, zxBCdt)")],
+    targets=[
+        Target(
+            wrap,
+            f"{MIXER_MODULE}:MambaMixer._ssm_training(self, zxBCdt)",
+            only_if="packed_seq_params",
+        )
+    ],
     report="https://github.com/NovaSky-AI/SkyRL/issues/2056",
     every_rank=False,
 )

@@ -7,14 +7,13 @@ count of a trainer that has weighted its loss by it, which the loss's graph show
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...engine.gate import never_raises, should_fix_uncounted
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Releases, When
 from .. import _summing
 from .._factors import read_factors
-from .._step import LossOutput, Step
-from .._step_wrapper import STEP_TARGET
+from .._step import Correction, LossOutput, ScheduleCall, register
 from .._upstream import MEGATRON_LM
 
 if TYPE_CHECKING:
@@ -22,9 +21,16 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 ID = "cp-masked-loss"
+AFFECTED = Releases("0.13")
 
 
-def average_tokens_over_cp(step: Step, output: LossOutput) -> LossOutput:
+def is_concerned(config: Any) -> bool:
+    # With groups that change from one microbatch to the next, not all ranks would come here.
+    is_dynamic = getattr(config, "hybrid_context_parallel", False)
+    return config.context_parallel_size > 1 and not (config.calculate_per_token_loss or is_dynamic)
+
+
+def average_tokens_over_cp(step: ScheduleCall, output: LossOutput) -> LossOutput:
     import torch
 
     cp_group = _find_cp_group(step, output)
@@ -64,14 +70,11 @@ def _evens_out(weights: Tensor, counts: Tensor) -> Tensor:
 
 
 @never_raises(ID)
-def _find_cp_group(step: Step, output: LossOutput) -> ProcessGroup | None:
+def _find_cp_group(step: ScheduleCall, output: LossOutput) -> ProcessGroup | None:
     """None unless each of several CP ranks is about to divide a training loss by its own count."""
     from megatron.core import parallel_state
 
-    if step.config.calculate_per_token_loss or step.config.context_parallel_size == 1:
-        return None
-    # With groups that change from one microbatch to the next, not all ranks would come here.
-    if not output.loss.requires_grad or getattr(step.config, "hybrid_context_parallel", False):
+    if not isinstance(output, LossOutput) or not output.loss.requires_grad:
         return None
     model = step.arguments.get("model")
     while not hasattr(model, "pg_collection") and hasattr(model, "module"):
@@ -87,7 +90,7 @@ FIX = Fix(
     example="At CP=2, one token with gradient 8 on one rank and three with 0 on the other give "
     "gradient 4. It should be 2.",
     checkpoints=TRAINED_WITH_THE_BUG,
-    affected={"megatron-core": Releases("0.13")},
+    affected={"megatron-core": AFFECTED},
     triggers=[
         When(
             "context_parallel_size > 1 and not calculate_per_token_loss",
@@ -95,7 +98,7 @@ FIX = Fix(
         )
     ],
     check_finds=("gradient",),
-    targets=[STEP_TARGET],
+    targets=[register(Correction(ID, AFFECTED, is_concerned, average_tokens_over_cp))],
     report=f"{MEGATRON_LM}/issues/7452",
     observable=False,
 )

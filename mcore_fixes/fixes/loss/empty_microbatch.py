@@ -11,8 +11,8 @@ from typing import Any
 from ...engine.gate import never_raises, should_fix_uncounted
 from ...fix import Damage, Fix, Function, NotNeeded, Releases, Target, When
 from .._calls import Arguments
-from .._step import LossOutput, Step
-from .._step_wrapper import STEP_TARGET
+from .._probing import probe
+from .._step import Correction, LossOutput, ScheduleCall, register
 from .._upstream import MEGATRON_LM, MTP
 
 ID = "empty-microbatch"
@@ -23,10 +23,12 @@ AUX_LOSS = "megatron.core.transformer.moe.moe_utils:switch_load_balancing_loss_f
 # Safe to divide by, and too small to change the sum if a trainer adds up the ranks' counts.
 ALMOST_ZERO = 2.0**-60
 
-_probed: dict[object, bool] = {}
+
+def is_concerned(config: Any) -> bool:
+    return not config.calculate_per_token_loss
 
 
-def avoid_zero_tokens(step: Step, output: LossOutput) -> LossOutput:
+def avoid_zero_tokens(step: ScheduleCall, output: LossOutput) -> LossOutput:
     if _divides_by_zero(step, output) and should_fix_uncounted(ID):
         # Not a clamp, which would change a sum of weights below 1.
         return output._replace(num_tokens=output.num_tokens + (output.num_tokens == 0))
@@ -34,22 +36,21 @@ def avoid_zero_tokens(step: Step, output: LossOutput) -> LossOutput:
 
 
 @never_raises(ID)
-def _divides_by_zero(step: Step, output: LossOutput) -> bool:
+def _divides_by_zero(step: ScheduleCall, output: LossOutput) -> bool:
+    if not isinstance(output, LossOutput):
+        return False
+    case = step.config.context_parallel_size, output.loss.requires_grad
+    return bool(_gives_nan(step.function, *case, step=step))
+
+
+@probe(ID)
+def _gives_nan(function: Function, cp_size: int, is_training: bool, step: ScheduleCall) -> bool:
     """Code that averages the count over CP itself, as cp-masked-loss's patch, needs the real 0."""
     import torch
 
-    if step.config.calculate_per_token_loss:
-        return False
-    if not MAIN_LOSS_DIVIDES_BY_ZERO.include_installed("megatron-core"):
-        return False
-    is_training = output.loss.requires_grad
-    case = step.function, step.config.context_parallel_size, is_training
-    if case not in _probed:
-        loss = torch.zeros((), device="cpu", requires_grad=is_training).clone()
-        no_tokens = torch.zeros((), device="cpu", dtype=torch.int)
-        scaled = step.probe(LossOutput(loss, no_tokens, None), num_moe_experts=None)
-        _probed[case] = bool(scaled.isnan())
-    return _probed[case]
+    loss = torch.zeros((), device="cpu", requires_grad=is_training).clone()
+    no_tokens = torch.zeros((), device="cpu", dtype=torch.int)
+    return bool(step.run_on(LossOutput(loss, no_tokens, None), num_moe_experts=None).isnan())
 
 
 def wrap_roll_tensor(original: Function) -> Function:
@@ -79,12 +80,9 @@ def wrap_aux_loss(original: Function) -> Function:
         raise NotNeeded("This release's router takes no padding mask.")
 
     def switch_load_balancing_loss_func(*args: Any, **kwargs: Any) -> Any:
-        import torch
-
         arguments = Arguments(("probs", "tokens_per_expert", "total_num_tokens"), args, kwargs)
         count = arguments.get("total_num_tokens")
-        # The count is a tensor only if the router was given a padding mask.
-        if torch.is_tensor(count) and should_fix_uncounted(ID):
+        if hasattr(type(count), "dtype") and should_fix_uncounted(ID):
             arguments["total_num_tokens"] = count + (count == 0)
         return arguments.pass_to(original)
 
@@ -119,11 +117,12 @@ FIX = Fix(
     ],
     check_finds=("not-finite",),
     targets=[
-        STEP_TARGET,
+        register(Correction(ID, MAIN_LOSS_DIVIDES_BY_ZERO, is_concerned, avoid_zero_tokens)),
         Target(wrap_roll_tensor, f"{MTP}:roll_tensor(tensor)", optional=True, innermost=True),
         Target(
             wrap_aux_loss,
             f"{AUX_LOSS}(probs, tokens_per_expert)",
+            only_if="total_num_tokens.dtype",  # it is a tensor only under a padding mask
             optional=True,
             innermost=True,
         ),

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import never_raises, should_fix, warn_left_alone
+from ...engine.gate import never_raises, should_fix, warn_skipped
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._upstream import MEGATRON_LM
 
@@ -44,7 +44,7 @@ def _find_layer_that_gathered(model: LanguageModule, logits: Tensor) -> ColumnPa
     head = getattr(model, "output_layer", None)
     if head is None:
         head = getattr(model, "lm_head", None)  # T5 keeps it one level down
-    if head is None:
+    if head is None or vars(head).get("output_size_per_partition") == logits.size(-1):
         return None
     # An adapter, such as LoRA's, holds the real layer next to sharded layers of its own.
     sharded: list[ColumnParallelLinear] = [
@@ -58,7 +58,7 @@ def _find_layer_that_gathered(model: LanguageModule, logits: Tensor) -> ColumnPa
     if getattr(model.config, "cross_entropy_loss_fusion", False):
         loss_name = getattr(model.config, "cross_entropy_fusion_impl", loss_name)
     if output_layer is not None and loss_name not in KNOWN_LOSSES:
-        warn_left_alone(
+        warn_skipped(
             ID,
             f"The {loss_name} loss was given gathered logits and is WRONG. The fix cannot cure "
             "that loss. Set parallel_output=True.",

@@ -100,6 +100,7 @@ FIX = Fix(
             wrap,
             f"megatron.core.tensor_parallel.cross_entropy:{FORWARD}",
             f"megatron.core.ops.loss.cross_entropy:{FORWARD}",
+            only_if="label_smoothing",
         )
     ],
     report=f"{MEGATRON_LM}/issues/737",

@@ -11,7 +11,7 @@ import sys
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import never_raises, should_fix, warn_left_alone
+from ...engine.gate import never_raises, should_fix, warn_skipped
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .. import _summing
 from .._factors import Scalar, read_factors
@@ -54,7 +54,7 @@ def _find_normaliser_and_mask(mtp_loss: Tensor) -> tuple[Scalar, Tensor] | None:
         return None
     scalars, mask = read_factors(mtp_loss)
     if mask is None or mask.shape != mtp_loss.shape or len(scalars) > 2:
-        warn_left_alone(ID, UNKNOWN_FORM)
+        warn_skipped(ID, UNKNOWN_FORM)
         return None
     divisors = [scalar for scalar in scalars if scalar.divides]
     if not divisors and len(scalars) < 2:  # every target has the same weight
@@ -76,7 +76,7 @@ def _correct(normaliser: Scalar, mask: Tensor) -> None:
     from megatron.core import parallel_state
 
     count = mask.sum(dtype=torch.float64)
-    own = torch.stack([count, normaliser.value * torch.ones_like(count)])
+    own = torch.stack([count, torch.ones_like(count) * normaliser.value])
     counts, used = _summing.gather(own, parallel_state.get_context_parallel_group()).T
     total = counts.sum().clamp(min=1)
     if normaliser.divides:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ...engine.gate import never_raises, note_entered, should_fix
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments, parameter_names
-from .._compiling import never_compiled
+from .._probing import probe
 from .._upstream import MEGATRON_LM, MTP
 
 if TYPE_CHECKING:
@@ -61,13 +61,8 @@ def _misplaces_documents(
     return not torch.equal(unpadded, padded)  # upstream's loop reads these on the host too
 
 
-@never_compiled
+@probe(ID)
 def _ignores_padding(roll_tensor: Function) -> bool:
-    return _probe(roll_tensor)
-
-
-@functools.lru_cache(maxsize=None)
-def _probe(roll_tensor: Function) -> bool:
     """The documents are [1, padding] and [2, 3]. The bug takes them for [1] and [padding, 2]."""
     import torch
 

@@ -8,12 +8,12 @@ factor that its bug explains.
 from __future__ import annotations
 
 import copy
-import threading
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
-from ...engine import layers
-from ...fix import Function, Target
+from ...engine import unwrapping
+from ...engine.gate import run_while_tracing
+from ...fix import Function
 from .._backends import ProbeGroup
 
 if TYPE_CHECKING:
@@ -26,15 +26,7 @@ ROUTER_MODULE = "megatron.core.transformer.moe.router"
 ROUTER = f"{ROUTER_MODULE}:TopKRouter"
 SCALER = f"{MOE_UTILS}:MoEAuxLossAutoScaler"
 LOSS_METHODS = ("apply_", "_apply_", "attach_")  # how their names begin
-
-
-class _Probing(threading.local):
-    def __init__(self) -> None:
-        self.is_running = False
-        self.seen = 0.0  # the last loss that was attached, or the last scale that was set
-
-
-probing = _Probing()
+IS_COPY = "_mcore_fixes_is_a_probes_copy"  # the router's attribute: no fix acts on that one
 
 
 class RouterInputs(NamedTuple):
@@ -43,33 +35,21 @@ class RouterInputs(NamedTuple):
     routing_map: Tensor
 
 
-def wrap_scaler_forward(original: Function) -> Function:
-    def forward(ctx: Any, output: Tensor, aux_loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if probing.is_running:
-            probing.seen = float(aux_loss.detach())
-        return original(ctx, output, aux_loss, *args, **kwargs)
-
-    return forward
-
-
-PROBE_TARGET = Target(
-    wrap_scaler_forward, f"{SCALER}.forward(ctx, output, aux_loss)", innermost=True
-)
-
-
-def measure_missing_factor(right: float, run: Callable[[], object]) -> Fraction:
-    """What the loss that `run` attaches has to be multiplied by. 0 if it attaches none."""
+def measure_missing_factor(right: float, run: Callable[[], Any]) -> Fraction:
+    """What the loss that `run` attaches to its result has to be multiplied by."""
     import torch
 
-    probing.is_running, probing.seen = True, 0.0
-    try:
-        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            run()
-    finally:
-        probing.is_running = False
-    if not probing.seen:
+    with torch.enable_grad():
+        result = run()
+    saved = getattr(result.grad_fn, "saved_tensors", None)
+    return to_factor(right, float(saved[0].detach()) if saved else 0)
+
+
+def to_factor(right: float, found: float) -> Fraction:
+    """0 if nothing was found."""
+    if not found:
         return Fraction(0)
-    exact = Fraction(right / probing.seen)
+    exact = Fraction(right / found)
     nearest = exact.limit_denominator(1024)
     return nearest if abs(nearest / exact - 1) < 1e-5 else exact
 
@@ -107,6 +87,7 @@ def copy_for_probe(router: TopKRouter, tp_cp_size: int, dp_size: int = 1) -> Any
         tp_dp_cp_group=ProbeGroup(tp_cp_size * dp_size),
         _buffers=counters,
     )
+    vars(twin)[IS_COPY] = True
     return twin
 
 
@@ -115,9 +96,11 @@ def make_even_inputs(router: TopKRouter, num_tokens: int) -> RouterInputs:
     import torch
 
     num_experts = _num_experts(router)
-    scores = torch.full((num_tokens, num_experts), 1 / num_experts, device="cpu")
+    scores = torch.full(
+        (num_tokens, num_experts), 1 / num_experts, device="cpu", requires_grad=True
+    )
     is_chosen = torch.arange(num_experts, device="cpu") < router.topk
-    return RouterInputs(scores, scores, is_chosen.repeat(num_tokens, 1))
+    return RouterInputs(scores.clone(), scores, is_chosen.repeat(num_tokens, 1))
 
 
 def _num_experts(router: TopKRouter) -> int:
@@ -129,7 +112,11 @@ def may_use(router: TopKRouter, aux_loss_type: str) -> bool:
     """This never calls a trainer's own `get_aux_loss_coeff`, which may count its calls."""
     if aux_loss_type == "global_aux_loss" and router.global_tokens_per_expert is None:
         return False
-    getter = vars(router).get("get_aux_loss_coeff", type(router).get_aux_loss_coeff)
-    if layers.is_changed_by_others(getter):
+    if "get_aux_loss_coeff" in router.__dict__ or _is_a_trainers(type(router).get_aux_loss_coeff):
         return True
     return bool(router.get_aux_loss_coeff(aux_loss_type))
+
+
+@run_while_tracing
+def _is_a_trainers(function: Function) -> bool:
+    return unwrapping.is_changed_by_others(function)

@@ -13,7 +13,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from ...engine import layers
+from ...engine import unwrapping
 from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, NotNeeded, Releases, Target, When
 from .._calls import Arguments
@@ -107,12 +107,12 @@ def _masks_the_tokens(apply_expert_bias: Function) -> bool:
     """Probes upstream's own function, without a trainer's wrappers and without compiling it."""
     import torch
 
-    upstream = inspect.unwrap(layers.look_beneath(apply_expert_bias, "_apply_expert_bias"))
+    upstream = inspect.unwrap(unwrapping.look_beneath(apply_expert_bias, "_apply_expert_bias"))
     counts = torch.zeros(2, device="cpu")
     router = SimpleNamespace(enable_expert_bias=True, local_tokens_per_expert=counts)
     routing_map = torch.ones(2, 2, dtype=torch.bool, device="cpu")
     with suppress(Exception), torch.enable_grad():
-        if layers.is_from_upstream(upstream):
+        if unwrapping.is_from_upstream(upstream):
             upstream(router, routing_map, torch.tensor([False, True], device="cpu"))
     return counts.tolist() == [1, 1]
 
@@ -143,8 +143,17 @@ FIX = Fix(
     ],
     targets=[
         Target(wrap_cast, "megatron.core.transformer.module:Float16Module.__init__(self)"),
-        Target(wrap_forward, f"{ROUTER}.forward(self)"),
-        Target(wrap_counting, f"{ROUTER}._apply_expert_bias(self, routing_map)", optional=True),
+        Target(
+            wrap_forward,
+            f"{ROUTER}.forward(self)",
+            only_if="self.enable_expert_bias self.global_tokens_per_expert",
+        ),
+        Target(
+            wrap_counting,
+            f"{ROUTER}._apply_expert_bias(self, routing_map)",
+            optional=True,
+            only_if="padding_mask",
+        ),
     ],
     report=f"{MEGATRON_LM}/issues/7081",
     upstream_note="pending for global_aux_loss; the expert bias is fixed in megatron-core "

@@ -27,6 +27,7 @@ MESSAGE = (
 # Attributes of a parameter. They are plain booleans, so a pickled model does not need the plugin.
 COUNTS_HERE = "_mcore_fixes_counts_here"
 ONLY_IN_EXPERT_GROUP = "_mcore_fixes_counts_only_in_expert_group"
+NOT_PLAIN = (COUNTS_HERE, "orig_param")  # a dense parameter has neither
 
 
 def wrap_layer(original: Function) -> Function:
@@ -88,6 +89,9 @@ def wrap_copy(original: Function) -> Function:
 def wrap_is_not_duplicate(original: Function) -> Function:
     def param_is_not_tensor_parallel_duplicate(param: Tensor, *args: Any, **kwargs: Any) -> Any:
         answer = original(param, *args, **kwargs)
+        attributes = getattr(param, "__dict__", {})
+        if attributes.get("allreduce", True) and attributes.keys().isdisjoint(NOT_PLAIN):
+            return answer
         counts_here = _counts_here(param)
         if counts_here is not None and counts_here != answer and should_fix(ID, MESSAGE):
             return counts_here

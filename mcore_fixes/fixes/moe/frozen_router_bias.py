@@ -15,7 +15,7 @@ from weakref import WeakSet
 
 from ...engine.gate import is_chosen, never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
-from .._calls import Arguments
+from .._calls import Arguments, list_modules
 from .._probing import probe
 from .._upstream import FINALIZE, SERIALIZATION
 
@@ -69,18 +69,19 @@ def wrap_update(original: Function) -> Function:
 
 @never_raises(ID)
 def _find_frozen_biases(model: Sequence[Module], config: TransformerConfig) -> list[Tensor]:
-    from megatron.core.utils import get_attr_wrapped_model
-
     if not config.moe_router_bias_update_rate:
         return []
     return [
-        module.expert_bias
+        router.expert_bias
         for chunk in model
-        for module in get_attr_wrapped_model(chunk, "modules")()
-        if getattr(module, "expert_bias", None) is not None
-        and not module.weight.requires_grad
-        and not getattr(module, "frozen_expert_bias", False)  # which Megatron heeds from 0.19
+        for router in list_modules(chunk, _has_expert_bias)
+        if not router.weight.requires_grad
+        and not getattr(router, "frozen_expert_bias", False)  # which Megatron heeds from 0.19
     ]
+
+
+def _has_expert_bias(module: Module) -> bool:
+    return getattr(module, "expert_bias", None) is not None
 
 
 @never_raises(ID)

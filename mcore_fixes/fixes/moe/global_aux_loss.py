@@ -11,7 +11,7 @@ this one method always runs eagerly.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -23,19 +23,19 @@ from ...engine.gate import (
     note_entered,
     should_fix,
     should_fix_uncounted,
-    warn_left_alone,
+    warn_skipped,
 )
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments, parameter_names
+from .._probing import probe
 from .._upstream import MEGATRON_LM
 from ._router import (
-    PROBE_TARGET,
+    IS_COPY,
     ROUTER,
     copy_for_probe,
     make_even_inputs,
     may_use,
     measure_missing_factor,
-    probing,
 )
 
 if TYPE_CHECKING:
@@ -59,13 +59,12 @@ OTHER_CODE = (
 
 @dataclass
 class RouterState:
-    # By whether there is a padding mask: the factor that the gradient lacks, and whether equal
-    # microbatches are assumed.
-    bugs: dict[bool, tuple[int, bool]] = field(default_factory=dict)
     has_own_coefficient: bool | None = None
     # While a loss is computed:
     routed_before: Tensor | None = None  # the router's count before this microbatch
     is_padded: bool = False
+    missing_factor: int = 1
+    assumes_equal_sizes: bool = False
 
 
 def wrap_loss(original: Function) -> Function:
@@ -76,9 +75,9 @@ def wrap_loss(original: Function) -> Function:
     def call_with_state(self: TopKRouter, *args: Any, **kwargs: Any) -> Any:
         state: RouterState = vars(self).setdefault(STATE, RouterState())
         state.is_padded = bool(Arguments(names, args, kwargs).get("with_padding_mask"))
-        if state.is_padded not in state.bugs and may_use(self, "global_aux_loss"):
-            state.bugs[state.is_padded] = _find_bugs(self, state.is_padded) or NO_BUG
-        if state.bugs.get(state.is_padded, NO_BUG) != NO_BUG:
+        bugs = may_use(self, "global_aux_loss") and _find_bugs(self, state.is_padded)
+        if bugs and bugs != NO_BUG:
+            state.missing_factor, state.assumes_equal_sizes = bugs
             state.routed_before = _count_routed_tokens(self)
         try:
             return original(self, *args, **kwargs)
@@ -89,7 +88,7 @@ def wrap_loss(original: Function) -> Function:
 
     def _apply_global_aux_loss(self: TopKRouter, *args: Any, **kwargs: Any) -> Any:
         note_entered(__name__)
-        if probing.is_running or not _has_counter(self) or not is_watching(ID):
+        if not _is_real(self) or not is_watching(ID):
             return original(self, *args, **kwargs)
         if torch.compiler.is_compiling() and not should_fix(ID, COMPILED):
             return original(self, *args, **kwargs)
@@ -99,13 +98,8 @@ def wrap_loss(original: Function) -> Function:
 
 
 @never_raises(ID)
-def _get_state(router: TopKRouter) -> RouterState | None:
-    return getattr(router, STATE, None)
-
-
-@never_raises(ID)
-def _has_counter(router: TopKRouter) -> bool:
-    return router.global_tokens_per_expert is not None
+def _is_real(router: TopKRouter) -> bool:
+    return router.global_tokens_per_expert is not None and not hasattr(router, IS_COPY)
 
 
 def _should_correct(missing_factor: int, assumes_equal_sizes: bool) -> bool:
@@ -121,14 +115,6 @@ def _should_correct(missing_factor: int, assumes_equal_sizes: bool) -> bool:
 
 
 @never_raises(ID)
-def _find_bugs(router: TopKRouter, is_padded: bool) -> tuple[int, bool]:
-    dp_size = router.tp_dp_cp_group.size() // router.tp_cp_group.size()
-    if dp_size == 1 and not is_on(ID):
-        return 1, True  # there is nothing to count, so the trainer's code need not be probed
-    return _probe(router, dp_size, is_padded)
-
-
-@never_raises(ID)
 def _has_own_coefficient(router: TopKRouter, used: float, missing_factor: int) -> bool:
     """Whether a trainer's `get_aux_loss_coeff` departs from the config. The probe cannot see it."""
     configured: Any = router.config.moe_aux_loss_coeff
@@ -137,12 +123,19 @@ def _has_own_coefficient(router: TopKRouter, used: float, missing_factor: int) -
     if math.isclose(used, configured):
         return False
     if not math.isclose(used, configured * missing_factor):
-        warn_left_alone(ID, OTHER_CODE)
+        warn_skipped(ID, OTHER_CODE)
     return True
 
 
-def _probe(router: TopKRouter, dp_size: int, is_padded: bool) -> tuple[int, bool]:
-    """After 6 tokens and then 2, the bug takes the mean of 4 for the second microbatch's 2."""
+@probe(ID)
+def _find_bugs(router: TopKRouter, is_padded: bool) -> tuple[int, bool]:
+    """The factor that the gradient lacks, and whether equal microbatches are assumed.
+
+    After 6 tokens and then 2, that bug takes the mean of 4 for the second microbatch's 2.
+    """
+    dp_size = router.tp_dp_cp_group.size() // router.tp_cp_group.size()
+    if dp_size == 1 and not is_on(ID):
+        return 1, True  # there is nothing to count, so the trainer's code need not be probed
     twin = copy_for_probe(router, tp_cp_size=1, dp_size=dp_size)
     options = {"with_padding_mask": True} if is_padded else {}
 
@@ -156,7 +149,7 @@ def _probe(router: TopKRouter, dp_size: int, is_padded: bool) -> tuple[int, bool
     first, second = measure(6), measure(2)
     if first in (1, dp_size) and second in (first, first / 2):
         return int(first), second != first
-    warn_left_alone(ID, OTHER_CODE)
+    warn_skipped(ID, OTHER_CODE)
     return NO_BUG
 
 
@@ -166,11 +159,11 @@ def wrap_attach(original: Function) -> Function:
     takes_num_tokens = "aux_loss_scale_num_tokens" in names
 
     def attach(self: TopKRouter, *args: Any, **kwargs: Any) -> Any:
-        state = _get_state(self)
-        if state is None or state.routed_before is None or probing.is_running:
+        state = getattr(self, "__dict__", {}).get(STATE)
+        if state is None or state.routed_before is None:
             return original(self, *args, **kwargs)
         arguments = Arguments(names, args, kwargs)
-        missing_factor, assumes_equal_sizes = state.bugs[state.is_padded]
+        missing_factor, assumes_equal_sizes = state.missing_factor, state.assumes_equal_sizes
         # This is decided once, so that a coefficient that follows a schedule makes no jump.
         if missing_factor > 1 and state.has_own_coefficient is None:
             used = arguments.get("aux_loss_coeff")
@@ -224,11 +217,11 @@ FIX = Fix(
     ],
     check_finds=("gradient",),
     targets=[
-        PROBE_TARGET,
         Target(
             wrap_loss,
             f"{ROUTER}._apply_global_aux_loss(self, probs)",
             innermost=True,
+            only_if="self.global_tokens_per_expert",
             runs_in="TopKRouter",
         ),
         Target(wrap_attach, f"{ROUTER}.{ATTACH}", innermost=True),

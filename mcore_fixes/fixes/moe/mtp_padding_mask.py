@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ...engine.gate import never_raises, should_fix
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments
-from .._compiling import never_compiled
+from .._probing import probe
 from .._upstream import MTP
 
 if TYPE_CHECKING:
@@ -35,16 +35,11 @@ MESSAGE = (
     "as a real token. The fix rolls it so that padding stays padding."
 )
 
-_probed: dict[Function, bool] = {}
-_is_probing = False
-
 
 def wrap(original: Function) -> Function:
     def _get_embeddings(self: MultiTokenPredictionLayer, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(PARAMETERS, args, kwargs)
         mask = arguments.get("padding_mask")
-        if mask is None or _is_probing:
-            return original(self, *args, **kwargs)
         if not (_would_be_wrong(self, mask) and should_fix(ID, MESSAGE)):
             return original(self, *args, **kwargs)
         arguments["padding_mask"] = None
@@ -59,39 +54,31 @@ def wrap(original: Function) -> Function:
 def _would_be_wrong(layer: MultiTokenPredictionLayer, mask: Tensor) -> bool:
     import torch
 
-    if not layer.config.num_moe_experts:  # only a router reads the mask
+    if mask is None or not layer.config.num_moe_experts:  # only a router reads the mask
         return False
     if mask.dtype != torch.bool or mask.dim() != 2:
         raise ValueError("the mask is not a boolean one of [batch, sequence]")
-    return _turns_padding_real(layer)
+    return bool(_turns_padding_real(type(layer)._get_embeddings, layer=layer))
 
 
-@never_compiled
-def _turns_padding_real(layer: MultiTokenPredictionLayer) -> bool:
+@probe(ID)
+def _turns_padding_real(method: Function, layer: MultiTokenPredictionLayer) -> bool:
     """Asks the layer's outermost method, so that a trainer's cure above ours counts too."""
     import torch
 
-    global _is_probing
-    method: Function = type(layer)._get_embeddings
-    if method not in _probed:
-        alone = copy.copy(layer)
-        vars(alone).update(config=copy.copy(layer.config), cp_group=None, sequence_parallel=False)
-        alone.config.sequence_parallel = False
-        tokens, hidden = torch.ones(1, 2, device="cpu").long(), torch.ones(2, 1, 1, device="cpu")
-        _is_probing = True
-        try:
-            _, _, rolled, *_ = method(
-                alone,
-                input_ids=tokens,
-                position_ids=tokens,
-                embedding=lambda **unused: hidden,
-                hidden_states=hidden,
-                padding_mask=tokens.bool(),
-            )
-        finally:
-            _is_probing = False
-        _probed[method] = rolled.tolist() == [[True, False]]
-    return _probed[method]
+    alone = copy.copy(layer)
+    vars(alone).update(config=copy.copy(layer.config), cp_group=None, sequence_parallel=False)
+    alone.config.sequence_parallel = False
+    tokens, hidden = torch.ones(1, 2, device="cpu").long(), torch.ones(2, 1, 1, device="cpu")
+    _, _, rolled, *_ = method(
+        alone,
+        input_ids=tokens,
+        position_ids=tokens,
+        embedding=lambda **unused: hidden,
+        hidden_states=hidden,
+        padding_mask=tokens.bool(),
+    )
+    return bool(rolled.tolist() == [[True, False]])
 
 
 def _roll(layer: MultiTokenPredictionLayer, mask: Tensor, length: int, packing: object) -> Tensor:
@@ -123,7 +110,9 @@ FIX = Fix(
     triggers=[When("mtp_num_layers and num_experts", only_if="the model is given a padding mask")],
     targets=[
         Target(
-            wrap, f"{MTP}:MultiTokenPredictionLayer._get_embeddings(self, {', '.join(PARAMETERS)})"
+            wrap,
+            f"{MTP}:MultiTokenPredictionLayer._get_embeddings(self, {', '.join(PARAMETERS)})",
+            only_if="padding_mask",
         )
     ],
 )

@@ -69,7 +69,11 @@ FIX = Fix(
         )
     ],
     targets=[
-        Target(wrap, f"{MOE_UTILS}:switch_load_balancing_loss_func(probs, tokens_per_expert)")
+        Target(
+            wrap,
+            f"{MOE_UTILS}:switch_load_balancing_loss_func(probs, tokens_per_expert)",
+            only_if="total_num_tokens.dtype",
+        )
     ],
     observable=False,
 )

@@ -118,6 +118,7 @@ FIX = Fix(
         Target(
             wrap_is_not_duplicate,
             f"{LAYERS}:param_is_not_tensor_parallel_duplicate(param)",
+            only_if=f"param.{IS_DUPLICATED} param.orig_param",
             innermost=True,
         ),
     ],

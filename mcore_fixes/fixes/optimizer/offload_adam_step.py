@@ -10,7 +10,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import is_on, never_raises, should_fix, warn_left_alone
+from ...engine.gate import is_on, never_raises, should_fix, warn_skipped
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments
 from .._upstream import DISTRIBUTED_OPTIMIZER, MEGATRON_LM, OFFLOADED_OPTIMIZER
@@ -82,7 +82,7 @@ def _find_count_at_risk(
 ) -> Tensor | None:
     offloaded = optimizer.optimizer
     if hasattr(offloaded, "gpu_optimizer") and not any("step" in g for g in offloaded.param_groups):
-        warn_left_alone(ID, NOT_IN_THE_FILE)
+        warn_skipped(ID, NOT_IN_THE_FILE)
     if "step" not in tensors:
         return None
     group_index, position = optimizer.model_param_group_index_map[model_param]

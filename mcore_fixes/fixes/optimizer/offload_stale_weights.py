@@ -7,12 +7,12 @@ We compare them with what was loaded, and refresh them if they differ.
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...engine.gate import is_on, never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments, replacing_attribute
+from .._optimizers import at_zero
 from .._upstream import DISTRIBUTED_OPTIMIZER, MEGATRON_LM, OFFLOADED_OPTIMIZER, OPTIMIZER
 
 if TYPE_CHECKING:
@@ -40,9 +40,7 @@ class Copy(NamedTuple):
 
 
 def wrap_reload(original: Function) -> Function:
-    def _copy_model_params_to_main_params(
-        self: DistributedOptimizer, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _copy_model_params_to_main_params(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
         has_state_dict = Arguments(["state_dict"], args, kwargs).get("state_dict") is not None
         if _is_behind_the_model(self, has_state_dict) and should_fix(ID, MESSAGE):
@@ -50,7 +48,7 @@ def wrap_reload(original: Function) -> Function:
                 # Megatron skips the main shards if it sees an offloaded optimizer.
                 with replacing_attribute(self, "optimizer", None):
                     original(self, *args, **kwargs)
-            _refresh(_get_offloaded(self), _list_copies(_get_offloaded(self)))
+            _refresh(self.optimizer, _list_copies(self.optimizer))
         return result
 
     return _copy_model_params_to_main_params
@@ -76,19 +74,19 @@ def wrap_dummy_step(original: Function) -> Function:
             _refresh(self, stale)
         if stale is None or not is_on(ID):
             return original(self, *args, **kwargs)
-        with _learning_rate_zero(self):
+        with at_zero(self.param_groups, "lr"):
             return original(self, *args, **kwargs)
 
     return dummy_step
 
 
 def wrap_loader(original: Function) -> Function:
-    def load_parameter_state(self: DistributedOptimizer, *args: Any, **kwargs: Any) -> Any:
+    def load_parameter_state(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
         stale = _find_copies_behind_the_state(self)
         if stale and should_fix(ID, MESSAGE):
-            _refresh(_get_offloaded(self), stale)
-            _get_offloaded(self)._move_new_state_to_right_device()
+            _refresh(self.optimizer, stale)
+            self.optimizer._move_new_state_to_right_device()
         return result
 
     return load_parameter_state
@@ -96,10 +94,6 @@ def wrap_loader(original: Function) -> Function:
 
 def _is_offloaded(optimizer: DistributedOptimizer) -> bool:
     return hasattr(getattr(optimizer, "optimizer", None), "param_to_inner_param")
-
-
-def _get_offloaded(optimizer: DistributedOptimizer) -> HybridDeviceOptimizer:
-    return cast("HybridDeviceOptimizer", optimizer.optimizer)
 
 
 def _has_main_shards(optimizer: DistributedOptimizer) -> bool:
@@ -124,7 +118,7 @@ def _find_copies_behind_the_weights(optimizer: Any) -> list[Copy] | None:
 
 
 @never_raises(ID)
-def _is_behind_the_model(optimizer: DistributedOptimizer, has_state_dict: bool) -> bool:
+def _is_behind_the_model(optimizer: Any, has_state_dict: bool) -> bool:
     if not _is_offloaded(optimizer):
         return False
     if _has_main_shards(optimizer):
@@ -133,14 +127,14 @@ def _is_behind_the_model(optimizer: DistributedOptimizer, has_state_dict: bool) 
             # A quantized weight has no shard to compare with.
             if has_state_dict or shard is None or Copy(main, shard).is_stale():
                 return True
-    return any(each.is_stale() for each in _list_copies(_get_offloaded(optimizer)))
+    return any(each.is_stale() for each in _list_copies(optimizer.optimizer))
 
 
 @never_raises(ID)
-def _find_copies_behind_the_state(optimizer: DistributedOptimizer) -> list[Copy]:
+def _find_copies_behind_the_state(optimizer: Any) -> list[Copy]:
     if not _is_offloaded(optimizer):
         return []
-    copies = _list_copies(_get_offloaded(optimizer))
+    copies = _list_copies(optimizer.optimizer)
     if not _has_main_shards(optimizer):
         state = optimizer.optimizer.state
         copies = [Copy(stepped, state[outer]["master_param"]) for stepped, outer in copies]
@@ -154,18 +148,6 @@ def _refresh(offloaded: HybridDeviceOptimizer, copies: list[Copy]) -> None:
         state = offloaded.state.get(offloaded.inner_param_to_orig_param[stepped], {})
         if "master_param" in state:
             state["master_param"].data.copy_(stepped.data)
-
-
-@contextmanager
-def _learning_rate_zero(offloaded: HybridDeviceOptimizer) -> Iterator[None]:
-    saved = [(group, group["lr"]) for group in offloaded.param_groups if "lr" in group]
-    for group, _ in saved:
-        group["lr"] = 0.0
-    try:
-        yield
-    finally:
-        for group, lr in saved:
-            group["lr"] = lr
 
 
 FIX = Fix(

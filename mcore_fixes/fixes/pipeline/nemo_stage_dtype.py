@@ -12,7 +12,7 @@ import inspect
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ...engine import layers
+from ...engine import unwrapping
 from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, NotNeeded, Releases, Target, When
 from ._messages import NEMO_HANG, describe_cast
@@ -26,7 +26,7 @@ MODULE = "nemo.collections.nlp.modules.common.megatron.transformer"
 
 def wrap(original: Function) -> Function:
     stage_class = sys.modules[MODULE].ParallelTransformer
-    constructor = layers.look_beneath(stage_class.__init__, "__init__", stage_class)
+    constructor = unwrapping.look_beneath(stage_class.__init__, "__init__", stage_class)
     if "config" in inspect.signature(constructor).parameters:
         raise NotNeeded("This NeMo sends through a megatron-core that pipeline-dtype covers.")
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import never_raises, note_entered, should_fix
+from ...engine import registry
+from ...engine.gate import never_raises, should_fix, warn_of_unknown_input
 from ...fix import Damage, Fix, Function, Releases, Target, When
-from .._tensors import is_noncontiguous, keep_alive
+from .._tensors import keep_alive
 from ._messages import COMMUNICATE, NEMO_HANG, describe_cast
 
 if TYPE_CHECKING:
@@ -26,13 +27,19 @@ NOT_CONTIGUOUS = (
 
 def wrap(original: Function) -> Function:
     def _communicate(*args: Any, **kwargs: Any) -> Any:
-        note_entered(__name__)
+        registry.entered.add(__name__)
         copies = []
         for name in ("tensor_send_next", "tensor_send_prev"):
-            tensor: Tensor | None = kwargs.get(name)
+            tensor: Any = kwargs.get(name)
             if tensor is None:
                 continue
-            posted = _find_dtype_if_unfit(tensor, args, kwargs)
+            try:  # in place of never_raises, since the stages wait for each other here
+                posted = (args[0].config if args else kwargs["config"]).pipeline_dtype
+                if posted is None or tensor.dtype is posted or not tensor.is_floating_point():
+                    posted = None if tensor.is_contiguous() else tensor.dtype
+            except Exception as error:
+                warn_of_unknown_input(ID, error)
+                continue
             if posted is not None and should_fix(ID, _describe(tensor.dtype, posted)):
                 kwargs[name] = tensor.detach().to(posted).contiguous()
                 copies.append(kwargs[name])
@@ -42,18 +49,6 @@ def wrap(original: Function) -> Function:
         return result
 
     return _communicate
-
-
-@never_raises(ID)
-def _find_dtype_if_unfit(
-    tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dtype | None:
-    """The dtype of the copy to send, or None if the tensor can go as it is."""
-    config = args[0].config if args else kwargs["config"]  # a method from 0.14
-    posted: dtype | None = config.pipeline_dtype
-    if posted is not None and tensor.dtype is not posted and tensor.is_floating_point():
-        return posted
-    return tensor.dtype if is_noncontiguous(tensor) else None
 
 
 def _describe(produced: dtype, posted: dtype) -> str:

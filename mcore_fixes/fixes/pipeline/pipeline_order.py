@@ -10,7 +10,6 @@ activation. Code in between that already keeps the two apart therefore loses not
 from __future__ import annotations
 
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ...engine.gate import never_raises, should_fix
@@ -31,12 +30,22 @@ MESSAGE = (
 EXCHANGE = "send_forward_backward_recv_forward_backward"  # the only call with both directions
 
 
-@dataclass
 class Exchange:
-    activation: Tensor  # None on a stage that sends none, which then has no pair of sends either
-    gradient: Tensor
+    """One call that sends in both directions. Its arguments are read only if the order matters."""
+
     first_shape: Tensor | None = None  # the buffer for the shape that arrives first
     first_buffer: Tensor | None = None  # the buffer for the tensor that arrives first
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def find_activation_and_gradient(self) -> tuple[Tensor, Tensor]:
+        is_method = bool(self.args) and hasattr(self.args[0], "pp_group")  # from 0.14
+        names = ("output_tensor", "input_tensor_grad")
+        arguments = Arguments(("self", *names) if is_method else names, self.args, self.kwargs)
+        first, second = map(arguments.get, names)
+        # A trainer's cure above us may have exchanged the two. Only an activation needs a gradient.
+        is_exchanged = second.requires_grad and not first.requires_grad
+        return (second, first) if is_exchanged else (first, second)
 
 
 _current: ContextVar[Exchange | None] = ContextVar(ID, default=None)
@@ -44,13 +53,16 @@ _current: ContextVar[Exchange | None] = ContextVar(ID, default=None)
 
 def wrap_exchange(original: Function) -> Function:
     def exchange_both_ways(*args: Any, **kwargs: Any) -> Any:
-        exchange = _describe_exchange(args, kwargs)
+        exchange = Exchange()
+        exchange.args, exchange.kwargs = args, kwargs
         token = _current.set(exchange)
         try:
             received = original(*args, **kwargs)
         finally:
             _current.reset(token)
-        if exchange and _came_back_swapped(received, exchange) and should_fix(ID, MESSAGE):
+        if exchange.first_buffer is None:
+            return received
+        if _came_back_swapped(received, exchange) and should_fix(ID, MESSAGE):
             gradient, activation = received
             return activation, gradient
         return received
@@ -66,23 +78,6 @@ def wrap_batch(original: Function) -> Function:
         return original(p2p_op_list, *args, **kwargs)
 
     return batch_isend_irecv
-
-
-@never_raises(ID)
-def _describe_exchange(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange:
-    is_method = bool(args) and hasattr(args[0], "pp_group")  # from 0.14
-    names = ("output_tensor", "input_tensor_grad")
-    arguments = Arguments(("self", *names) if is_method else names, args, kwargs)
-    first, second = map(arguments.get, names)
-    # A trainer's cure above us may have exchanged the two. Only an activation needs a gradient.
-    if (
-        first is not None
-        and second is not None
-        and second.requires_grad
-        and not first.requires_grad
-    ):
-        return Exchange(activation=second, gradient=first)
-    return Exchange(activation=first, gradient=second)
 
 
 @never_raises(ID)
@@ -105,12 +100,13 @@ def _put_activation_first(operations: list[P2POp], exchange: Exchange) -> list[P
 
 
 def _sends_gradient_first(first: Tensor, second: Tensor, exchange: Exchange) -> bool:
+    activation, gradient = exchange.find_activation_and_gradient()
     if _is_a_shape(first):
-        shapes_differ = exchange.activation.shape != exchange.gradient.shape
-        return shapes_differ and exchange.gradient.shape == tuple(first.tolist())
-    if first is exchange.activation or second is exchange.gradient:
+        shapes_differ = activation.shape != gradient.shape
+        return shapes_differ and gradient.shape == tuple(first.tolist())
+    if first is activation or second is gradient:
         return False
-    if first is exchange.gradient or second is exchange.activation:
+    if first is gradient or second is activation:
         return True
     if first.requires_grad == second.requires_grad:
         raise LookupError("other code sends copies of both tensors")
@@ -132,8 +128,6 @@ def _is_a_shape(tensor: Tensor) -> bool:
 
 @never_raises(ID)
 def _came_back_swapped(received: tuple[Tensor, Tensor], exchange: Exchange) -> bool:
-    if exchange.first_buffer is None:
-        return False
     _, gradient = received
     return gradient is exchange.first_buffer
 

@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Optional, Sequence
 
-from ...engine import layers
-from ...engine.gate import never_raises, note_entered, should_fix, warn_left_alone
+from ...engine import registry, unwrapping
+from ...engine.gate import never_raises, should_fix, warn_skipped
 from ...fix import Damage, Fix, Function, Releases, Target, When
+from .._calls import during
 from .._upstream import SCHEDULES
 from ._messages import COMMUNICATE, P2P
 
@@ -56,24 +57,17 @@ _run: ContextVar[ScheduleRun | None] = ContextVar(ID, default=None)
 
 
 def wrap_interleaved(original: Function) -> Function:
-    return _wrap_schedule(original, is_interleaved=True)
+    return wrap_schedule(original, is_interleaved=True)
 
 
-def wrap_1f1b(original: Function) -> Function:
-    return _wrap_schedule(original, is_interleaved=False)
-
-
-def _wrap_schedule(original: Function, is_interleaved: bool) -> Function:
+def wrap_schedule(original: Function, is_interleaved: bool = False) -> Function:
     def schedule(*args: Any, **kwargs: Any) -> Any:
         run = ScheduleRun(kwargs, is_interleaved)
         adjust = kwargs.get("adjust_tensor_shapes_fn")
         if adjust is not None:
             kwargs["adjust_tensor_shapes_fn"] = partial(_adjust_and_note_shapes, adjust, run)
-        token = _run.set(run)
-        try:
+        with during(_run, run):
             return original(*args, **kwargs)
-        finally:
-            _run.reset(token)
 
     return schedule
 
@@ -118,7 +112,7 @@ def wrap_forward_step(original: Function) -> Function:
 
 def wrap_communicate(original: Function) -> Function:
     def _communicate(*args: Any, **kwargs: Any) -> Any:
-        note_entered(__name__)
+        registry.entered.add(__name__)
         run, tensor = _run.get(), kwargs.get("tensor_send_next")
         if run and tensor is not None:
             communicator = args[0] if args else None  # a method from 0.14
@@ -159,7 +153,7 @@ def _describe_sure_misfit(
     )
     holders = sys.modules[SCHEDULES], sys.modules[P2P], communicator
     if _may_be_meant(tensor, posted, run) or any(map(_may_reshape_messages, holders)):
-        warn_left_alone(ID, MAY_NOT_FIT, misfit)
+        warn_skipped(ID, MAY_NOT_FIT, misfit)
         return None
     return misfit
 
@@ -186,7 +180,7 @@ def _may_be_meant(tensor: Tensor, posted: Sequence[int], run: ScheduleRun) -> bo
 def _may_reshape_messages(holder: object) -> bool:
     """Whether a trainer has wrapped or replaced a function that decides a message's shape."""
     names = [name for name in dir(holder) if name.startswith(SHAPING_FUNCTIONS)]
-    return any(layers.is_changed_by_others(inspect.getattr_static(holder, n)) for n in names)
+    return any(unwrapping.is_changed_by_others(inspect.getattr_static(holder, n)) for n in names)
 
 
 FIX = Fix(
@@ -208,7 +202,7 @@ FIX = Fix(
     targets=[
         Target(wrap_communicate, *COMMUNICATE, runs_in="MegatronModule"),
         Target(wrap_interleaved, f"{PIPELINING}_with_interleaving(*, forward_only)"),
-        Target(wrap_1f1b, f"{PIPELINING}_without_interleaving(*, forward_only)"),
+        Target(wrap_schedule, f"{PIPELINING}_without_interleaving(*, forward_only)"),
         Target(wrap_get_tensor_shapes, f"{SCHEDULES}:get_tensor_shapes()"),
         Target(wrap_forward_step, f"{SCHEDULES}:forward_step()"),
     ],

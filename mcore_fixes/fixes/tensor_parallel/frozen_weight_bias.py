@@ -9,9 +9,9 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ...engine import layers
+from ...engine import unwrapping
 from ...engine.gate import never_raises, should_fix
-from ...fix import CannotWrap, Damage, Fix, Function, Place, Releases, Target, When
+from ...fix import CannotWrap, Damage, Fix, Function, Location, Releases, Target, When
 from .._upstream import LAYERS
 
 if TYPE_CHECKING:
@@ -22,13 +22,13 @@ MESSAGE = (
     "A trainable bias next to a frozen weight gets no gradient. The fix computes it, so that bias "
     "now trains."
 )
-FORWARD = Place(f"{LAYERS}:LinearWithFrozenWeight.forward(ctx, input, weight, bias)")
+FORWARD = Location(f"{LAYERS}:LinearWithFrozenWeight.forward(ctx, input, weight, bias)")
 BIAS_INDEX = 2  # among the inputs, after the input and the weight
 
 
 def wrap(original: Function) -> Function:
     linear = sys.modules[LAYERS].LinearWithFrozenWeight
-    if not layers.has_parameters(linear.forward, FORWARD, linear):
+    if not unwrapping.has_parameters(linear.forward, FORWARD, linear):
         raise CannotWrap("The bias is not the third input of its forward pass.")
 
     def backward(ctx: Any, grad_output: Tensor, *args: Any, **kwargs: Any) -> Any:

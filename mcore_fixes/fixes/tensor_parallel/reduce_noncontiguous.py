@@ -9,7 +9,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ...engine import layers
+from ...engine import unwrapping
 from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, NotNeeded, Releases, Target, When
 from .._backends import ProbeGroup
@@ -32,6 +32,13 @@ def wrap(original: Function) -> Function:
         raise NotNeeded("_reduce already returns the contiguous copy that it reduced.")
 
     def _reduce(input_: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # This runs several times in each layer, so the usual case calls no Python function.
+        try:
+            is_usual = input_.is_contiguous()
+        except Exception:
+            is_usual = False
+        if is_usual:
+            return original(input_, *args, **kwargs)
         group = args[0] if args else kwargs.get("group")  # which it takes from 0.13
         if _would_lose_the_result(input_, group) and should_fix(ID, MESSAGE):
             input_ = input_.contiguous()
@@ -54,7 +61,7 @@ def _would_lose_the_result(tensor: Tensor, group: ProcessGroup | None) -> bool:
 
 def _returns_the_reduced_copy(reduce: Function) -> bool:
     """On fixed code the wrapper would be harmless, but would count hits that are none."""
-    if layers.is_from_upstream(reduce):  # a trainer's own function may use a real group
+    if unwrapping.is_from_upstream(reduce):  # a trainer's own function may use a real group
         with suppress(Exception):
             import torch
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ...engine import layers
+from ...engine import unwrapping
 from ...fix import Function
 from .._backends import ProbeGroup
 from .._calls import parameter_names, replacing_attribute
@@ -69,6 +69,6 @@ def is_read_by_other_code(model: GPTModel) -> bool:
 
     readers = [attention.apply_rotary_pos_emb, rope_utils._apply_rotary_pos_emb_thd]
     for layer in model.decoder.layers:
-        own = layer.self_attention
+        own: Any = layer.self_attention
         readers.append(vars(own).get("forward", type(own).forward))
-    return any(map(layers.is_changed_by_others, readers))
+    return any(map(unwrapping.is_changed_by_others, readers))

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 
 from ...engine.gate import never_raises, should_fix
 from ...fix import Damage, Fix, Function, Releases, Target, When
-from .._compiling import never_compiled
+from .._probing import probe
 from .._upstream import TE_LAYERS
 
 if TYPE_CHECKING:
@@ -72,15 +72,9 @@ def wrap_without_output(original: Function) -> Function:
     return checkpoint
 
 
-@never_compiled
+@probe(ID)
 def _cuts_the_graph(checkpoint: Function, checkpoint_class: type) -> bool:
     """From 0.21 it does not: it runs a function with frozen inputs without checkpointing."""
-    return bool(_probe(checkpoint, checkpoint_class))
-
-
-@never_raises(ID)
-@functools.lru_cache(maxsize=None)
-def _probe(checkpoint: Function, checkpoint_class: type) -> bool:
     import torch
 
     weight = torch.ones(1, device="cpu", requires_grad=True)

@@ -28,9 +28,14 @@ INTERLEAVING = (
 
 def wrap(original: Function) -> Function:
     def apply_rotary_pos_emb(*args: Any, **kwargs: Any) -> Any:
+        config = args[2] if len(args) > 2 else kwargs.get("config")
+        has_scale = len(args) > 4 or kwargs.get("mscale", 1.0) != 1.0
+        if not (has_scale or getattr(config, "__dict__", {}).get("rotary_interleaved")):
+            return original(*args, **kwargs)
         arguments = Arguments(PARAMETERS, args, kwargs)
-        must_scale = _drops_the_scale(arguments) and should_fix(ID, SCALE)
-        must_reorder = _drops_the_interleaving(arguments) and should_fix(ID, INTERLEAVING)
+        drops_scale, drops_interleaving = _find_what_is_dropped(arguments) or (False, False)
+        must_scale = drops_scale and should_fix(ID, SCALE)
+        must_reorder = drops_interleaving and should_fix(ID, INTERLEAVING)
         if not (must_scale or must_reorder):
             return original(*args, **kwargs)
         import torch
@@ -59,31 +64,18 @@ def _regroup_channels(tensor: Tensor, rows: int, columns: int) -> Tensor:
     return regrouped
 
 
-def _is_fused(arguments: Arguments) -> bool:
-    config = arguments.get("config")
-    return config.apply_rope_fusion and not config.multi_latent_attention  # MLA has its own kernels
-
-
 @never_raises(ID)
-def _drops_the_scale(arguments: Arguments) -> bool | None:
-    if arguments.get("mscale") in (None, 1.0) or not _is_fused(arguments):
-        return False
-    return _probe_scale(_get_attentions_function(), arguments.get("cu_seqlens") is not None)
+def _find_what_is_dropped(arguments: Arguments) -> tuple[bool | None, bool | None]:
+    """The probes ask the function that attention calls, so that a cure above ours counts too."""
+    from megatron.core.transformer.attention import apply_rotary_pos_emb as apply
 
-
-@never_raises(ID)
-def _drops_the_interleaving(arguments: Arguments) -> bool | None:
-    if arguments.get("cu_seqlens") is None or not _is_fused(arguments):
-        return False
-    is_interleaved = arguments.get("config").rotary_interleaved
-    return is_interleaved and _probe_interleaving(_get_attentions_function())
-
-
-def _get_attentions_function() -> Function:
-    """A probe asks the function that attention calls, so that a cure above ours counts too."""
-    from megatron.core.transformer import attention
-
-    return attention.apply_rotary_pos_emb
+    config, is_packed = arguments.get("config"), arguments.get("cu_seqlens") is not None
+    if not config.apply_rope_fusion or config.multi_latent_attention:  # which has its own kernels
+        return False, False
+    return (
+        arguments.get("mscale") not in (None, 1.0) and _probe_scale(apply, is_packed),
+        is_packed and config.rotary_interleaved and _probe_interleaving(apply),
+    )
 
 
 @probe(ID)

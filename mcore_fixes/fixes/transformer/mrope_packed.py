@@ -11,12 +11,14 @@ To keep its bits, we shift each document's angles to start where the table start
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import never_raises, should_fix, warn_left_alone
+from ...engine.gate import never_raises, should_fix, warn_skipped
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments, replacing_attribute
 from .._probing import probe
+from .._upstream import ROPE_UTILS
 from ._rotary import (
     APPLY_ROPE,
     GPT_MODEL,
@@ -67,21 +69,20 @@ def wrap_apply(original: Function) -> Function:
 @never_raises(ID)
 def _would_start_over(arguments: Arguments) -> bool:
     config, cu_seqlens = arguments.get("config"), arguments.get("cu_seqlens")
-    if getattr(config, "mrope_section", None) is None or cu_seqlens is None:
+    if cu_seqlens is None:
         return False
     tokens = len(arguments.get("t")) * _get_cp_group(arguments).size()
     if len(cu_seqlens) <= 2 or arguments.get("freqs").shape[:2] != (tokens, 1):
         return False
-    return bool(_starts_over(bool(config.apply_rope_fusion)))
+    apply = sys.modules[ROPE_UTILS].apply_rotary_pos_emb
+    return bool(_starts_over(apply, bool(config.apply_rope_fusion)))
 
 
 @probe(ID)
-def _starts_over(is_fused: bool) -> bool:
-    from megatron.core.models.common.embeddings import rope_utils
-
+def _starts_over(apply: Function, is_fused: bool) -> bool:
     if not is_fused:
         return UNFUSED_STARTS_OVER.include_installed("megatron-core")
-    return comes_back_unchanged(rope_utils.apply_rotary_pos_emb, is_packed=True, mrope_section=[2])
+    return comes_back_unchanged(apply, is_packed=True, mrope_section=[2])
 
 
 def _get_cp_group(arguments: Arguments) -> ProcessGroup:
@@ -131,7 +132,7 @@ def wrap_preprocess(original: Function) -> Function:
             return result
         if not _is_read_by_megatron(self):
             if len(arguments.get("packed_seq_params").cu_seqlens_q) > 2:  # or the cut is right
-                warn_left_alone(ID, OTHER_CODE)
+                warn_skipped(ID, OTHER_CODE)
         elif should_fix(ID, CUT_TWICE):
             from megatron.core.models.common.embeddings import rotary_pos_embedding as module
 
@@ -180,11 +181,12 @@ FIX = Fix(
     ],
     check_finds=("gradient",),
     targets=[
-        Target(wrap_apply, APPLY_ROPE),
+        Target(wrap_apply, APPLY_ROPE, only_if="config.mrope_section"),
         Target(
             wrap_preprocess,
             f"{GPT_MODEL}._preprocess(self, input_ids, position_ids)",
             optional=True,
+            only_if="self.mrope_section",
         ),
     ],
     report="https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/1776",

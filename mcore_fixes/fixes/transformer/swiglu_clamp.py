@@ -7,6 +7,7 @@ recomputed activation starts from the clamped values, and needs no limit.
 
 from __future__ import annotations
 
+import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
     from megatron.core.transformer.mlp import MLP
 
 ID = "swiglu-clamp"
+DENSE = "megatron.core.transformer.mlp"
 EXPERTS = "megatron.core.transformer.moe.experts"
+LIMIT = "self.config.activation_func_clamp_value"
 SHARED_EXPERTS = "megatron.core.transformer.moe.shared_experts"
 MESSAGE = (
     "This model's SwiGLU would ignore activation_func_clamp_value. The fix clamps its input, which "
@@ -35,10 +38,10 @@ OP_FUSER = (
 )
 
 
-def wrap_forward(original: Function) -> Function:
+def wrap_forward(original: Function, never_clamps: bool = False) -> Function:
     def forward(self: MLP, *args: Any, **kwargs: Any) -> Any:
         limit = _find_limit(self)
-        if limit and _is_dropped(self) and should_fix(ID, MESSAGE):
+        if limit and (never_clamps or _is_dropped(self)) and should_fix(ID, MESSAGE):
             with self.linear_fc1.register_forward_hook(partial(_clamp_output, self, limit)):
                 return original(self, *args, **kwargs)
         return original(self, *args, **kwargs)
@@ -47,16 +50,7 @@ def wrap_forward(original: Function) -> Function:
 
 
 def wrap_overlapped(original: Function) -> Function:
-    """The overlapped shared expert does not even clamp where it is unfused."""
-
-    def linear_fc1_forward_and_act(self: MLP, *args: Any, **kwargs: Any) -> Any:
-        limit = _find_limit(self)
-        if limit and should_fix(ID, MESSAGE):
-            with self.linear_fc1.register_forward_hook(partial(_clamp_output, self, limit)):
-                return original(self, *args, **kwargs)
-        return original(self, *args, **kwargs)
-
-    return linear_fc1_forward_and_act
+    return wrap_forward(original, never_clamps=True)  # not even where it is unfused
 
 
 def wrap_legacy_experts(original: Function) -> Function:
@@ -79,7 +73,11 @@ def wrap_op_fuser(original: Function) -> Function:
     """One kernel does the linear layers and the activation, with nothing in between to clamp."""
 
     def fused_forward(self: MLP, *args: Any, **kwargs: Any) -> Any:
-        if _find_limit(self) and _fusion_drops_it() and should_fix(ID, OP_FUSER):
+        if (
+            _find_limit(self)
+            and _fusion_drops_it(sys.modules[DENSE].MLP)
+            and should_fix(ID, OP_FUSER)
+        ):
             raise RuntimeError(f"mcore-fixes: {OP_FUSER}")
         return original(self, *args, **kwargs)
 
@@ -103,7 +101,7 @@ def _is_dropped(mlp: MLP) -> bool:
     if mlp.config.use_te_activation_func:
         return True
     is_fused = mlp.config.bias_activation_fusion and not _get_interleave_size(mlp)
-    return bool(is_fused and _fusion_drops_it())
+    return bool(is_fused and _fusion_drops_it(sys.modules[DENSE].MLP))
 
 
 def _get_interleave_size(mlp: MLP) -> int | None:
@@ -114,18 +112,17 @@ def _get_interleave_size(mlp: MLP) -> int | None:
 
 
 @probe(ID)
-def _fusion_drops_it() -> bool:
+def _fusion_drops_it(mlp_class: type[MLP]) -> bool:
     """Runs MLP.forward without its linear layers, on values that are far above the limit."""
     import torch
 
     from megatron.core.transformer import TransformerConfig
-    from megatron.core.transformer.mlp import MLP
 
     class NoLinear(torch.nn.Module):
         def forward(self, values: Tensor) -> tuple[Tensor, None]:
             return values, None
 
-    mlp: Any = MLP.__new__(MLP)
+    mlp: Any = object.__new__(mlp_class)
     torch.nn.Module.__init__(mlp)
     mlp.config = TransformerConfig(num_layers=1, hidden_size=2, num_attention_heads=1)
     mlp.config.gated_linear_unit = mlp.config.bias_activation_fusion = True
@@ -133,8 +130,8 @@ def _fusion_drops_it() -> bool:
     mlp.activation_func = mlp.config.activation_func = torch.nn.functional.silu
     mlp.linear_fc1 = mlp.linear_fc2 = NoLinear()
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        output, _ = MLP.forward(mlp, torch.full((1, 2), 8.0, device="cpu"))
-    return output.item() > 60  # 64 without the clamp, and 0.73 with it
+        output, _ = mlp_class.forward(mlp, torch.full((1, 2), 8.0, device="cpu"))
+    return bool(output > 60)  # 64 without the clamp, and 0.73 with it
 
 
 def _clamp_output(
@@ -174,12 +171,14 @@ FIX = Fix(
         When(only_if="Transformer Engine's SwiGLU or the legacy GroupedMLP computes it"),
     ],
     targets=[
-        Target(wrap_forward, "megatron.core.transformer.mlp:MLP.forward(self)"),
-        Target(wrap_forward, f"{EXPERTS}:TEGroupedMLP.forward(self)"),
+        Target(wrap_forward, f"{DENSE}:MLP.forward(self)", only_if=LIMIT),
+        Target(wrap_forward, f"{EXPERTS}:TEGroupedMLP.forward(self)", only_if=LIMIT),
         Target(
-            wrap_overlapped, f"{SHARED_EXPERTS}:SharedExpertMLP.linear_fc1_forward_and_act(self)"
+            wrap_overlapped,
+            f"{SHARED_EXPERTS}:SharedExpertMLP.linear_fc1_forward_and_act(self)",
+            only_if=LIMIT,
         ),
-        Target(wrap_legacy_experts, f"{GROUPED_MLP}.forward(self)", optional=True),
+        Target(wrap_legacy_experts, f"{GROUPED_MLP}.forward(self)", optional=True, only_if=LIMIT),
         Target(
             wrap_op_fuser,
             f"{TE_LAYERS}:TEFusedMLP.forward(self)",
@@ -187,6 +186,7 @@ FIX = Fix(
             f"{EXPERTS}:TEGroupedMLP._fused_forward(self)",
             f"{SHARED_EXPERTS}:FusedSharedExpertMLP._fused_grouped_swiglu_no_comm(self)",
             optional=True,
+            only_if=LIMIT,
         ),
     ],
     report=f"{MEGATRON_LM}/pull/5940",

@@ -9,9 +9,9 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ...engine.gate import never_raises, should_fix, should_fix_uncounted, warn_left_alone
+from ...engine.gate import never_raises, should_fix, should_fix_uncounted, warn_skipped
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
-from .._calls import Arguments
+from .._calls import Arguments, replacing_attribute
 from .._upstream import MEGATRON_LM
 
 if TYPE_CHECKING:
@@ -34,30 +34,19 @@ OTHER_MASK = (
 
 def wrap_plain(original: Function) -> Function:
     def forward_torch_softmax(self: FusedScaleMaskSoftmax, *args: Any, **kwargs: Any) -> Any:
-        window_size = _get_window(self)
-        if window_size is None:
-            return original(self, *args, **kwargs)
         arguments = Arguments(("input", "mask"), args, kwargs)
-        joined = _join_masks(arguments.get("input"), arguments.get("mask"), window_size)
+        joined = _join_masks(arguments.get("input"), arguments.get("mask"), self)
         if joined is None or not should_fix_uncounted(ID):
             return original(self, *args, **kwargs)
         arguments["mask"] = joined
-        self.window_size = None
-        try:
+        with replacing_attribute(self, "window_size", None):
             return arguments.pass_to(partial(original, self))
-        finally:
-            self.window_size = window_size
 
     return forward_torch_softmax
 
 
 @never_raises(ID)
-def _get_window(softmax: FusedScaleMaskSoftmax) -> tuple[int, int] | None:
-    return getattr(softmax, "window_size", None)
-
-
-@never_raises(ID)
-def _join_masks(scores: Tensor, mask: Tensor | None, window_size: tuple[int, int]) -> Tensor | None:
+def _join_masks(scores: Tensor, mask: Tensor | None, softmax: Any) -> Tensor | None:
     import torch
 
     from megatron.core.transformer.utils import get_sliding_window_causal_mask
@@ -65,12 +54,12 @@ def _join_masks(scores: Tensor, mask: Tensor | None, window_size: tuple[int, int
     if mask is None:
         return None
     if mask.dim() != 4:  # such as verl's [batch, sequence], which is True for the real tokens
-        warn_left_alone(ID, OTHER_MASK)
+        warn_skipped(ID, OTHER_MASK)
         return None
     if mask.dtype != torch.bool or torch.broadcast_shapes(mask.shape, scores.shape) != scores.shape:
         raise ValueError("the mask is not a boolean one for these scores")
     *_, queries, keys = scores.shape
-    joined: Tensor = mask | get_sliding_window_causal_mask(queries, keys, window_size)
+    joined: Tensor = mask | get_sliding_window_causal_mask(queries, keys, softmax.window_size)
     return joined
 
 
@@ -87,8 +76,6 @@ def wrap_fused(original: Function) -> Function:
 @never_raises(ID)
 def _window_hides_more(softmax: FusedScaleMaskSoftmax, scores: Tensor) -> bool:
     """More than the kernel hides anyway."""
-    if getattr(softmax, "window_size", None) is None:
-        return False
     left, right = softmax.window_size
     is_causal = softmax.attn_mask_type.name == "causal"
     reach = scores.size(-1) - 1
@@ -112,8 +99,16 @@ FIX = Fix(
         ),
     ],
     targets=[
-        Target(wrap_plain, f"{SOFTMAX}.forward_torch_softmax(self, input, mask)"),
-        Target(wrap_fused, f"{SOFTMAX}.forward_fused_softmax(self, input, mask)"),
+        Target(
+            wrap_plain,
+            f"{SOFTMAX}.forward_torch_softmax(self, input, mask)",
+            only_if="self.window_size",
+        ),
+        Target(
+            wrap_fused,
+            f"{SOFTMAX}.forward_fused_softmax(self, input, mask)",
+            only_if="self.window_size",
+        ),
     ],
     report=f"{MEGATRON_LM}/issues/7039",
     observable=False,

@@ -64,6 +64,12 @@ FIX = Fix(
             only_if="the trainer packs sequences",
         )
     ],
-    targets=[Target(wrap, f"{GPT_MODEL}._preprocess(self, input_ids, position_ids)")],
+    targets=[
+        Target(
+            wrap,
+            f"{GPT_MODEL}._preprocess(self, input_ids, position_ids)",
+            only_if="self.config.yarn_rotary_scaling_factor",
+        )
+    ],
     every_rank=False,
 )

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import projects
-from ...engine import layers
+from ...engine import unwrapping
 from ...fix import Function
 from ...fixes.fsdp._packages import UNEVEN_DTENSOR
 
@@ -38,7 +38,7 @@ def plain(values: Tensor | float | list[Any]) -> object:
 
 def parameters_of(function: Function, name: str) -> Mapping[str, inspect.Parameter]:
     """The parameters of upstream's function, also where other code has wrapped it."""
-    return inspect.signature(layers.look_beneath(function, name)).parameters
+    return inspect.signature(unwrapping.look_beneath(function, name)).parameters
 
 
 def first_wrong(seen: Sequence[object], right: object) -> object:

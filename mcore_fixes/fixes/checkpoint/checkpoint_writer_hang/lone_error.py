@@ -6,7 +6,7 @@ import sys
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from ....engine import layers
+from ....engine import unwrapping
 from ....engine.gate import is_on, never_raises
 from ....fix import Function
 from ..._calls import replacing_attribute
@@ -41,8 +41,8 @@ def wrap(original: Function) -> Function:
 def _raises_on_one_rank(writer: object) -> bool:
     """Probes upstream's own method with a write that has no results. Later it returns the error."""
     writer_class = sys.modules[WRITER].FileSystemWriterAsync
-    retrieve = layers.look_beneath(getattr(writer_class, RETRIEVE), RETRIEVE, writer_class)
-    if not isinstance(writer, writer_class) or not layers.is_from_upstream(retrieve):
+    retrieve = unwrapping.look_beneath(getattr(writer_class, RETRIEVE), RETRIEVE, writer_class)
+    if not isinstance(writer, writer_class) or not unwrapping.is_from_upstream(retrieve):
         return False
     try:
         retrieve(SimpleNamespace(write_buckets=[0], results_queue=None))

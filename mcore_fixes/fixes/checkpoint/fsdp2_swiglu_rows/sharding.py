@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ....engine.gate import never_raises, should_fix, warn_left_alone
+from ....engine.gate import never_raises, should_fix, warn_skipped
 from ....fix import Function, NotNeeded, Releases
 from ..._calls import Arguments
 
@@ -67,7 +67,7 @@ def wrap_factory(original: Function) -> Function:
         arguments = Arguments(names, args, kwargs)
         layout = _find_layout(arguments.get("original_sh_ten"))
         if layout and arguments.get("singleton_local_shards"):
-            warn_left_alone(ID, SINGLETONS)
+            warn_skipped(ID, SINGLETONS)
         elif layout and should_fix(ID, MESSAGE):
             offsets = arguments.get("sharded_offsets")
             return replace(factory, build_fn=partial(_cut_in_order, layout, offsets))

@@ -184,6 +184,7 @@ FIX = Fix(
             f"{MTP}:process_mtp_loss(hidden_states, labels, loss_mask)",
             f"{GPT}:GPTModel._postprocess(self, hidden_states)",
             innermost=True,
+            only_if="config.mtp_num_layers self.config.mtp_num_layers",
         ),
     ],
     report=f"{MEGATRON_LM}/issues/7498",

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from ....engine import layers
-from ....engine.gate import is_on, should_fix_uncounted, warn_left_alone
+from ....engine import unwrapping
+from ....engine.gate import is_on, run_while_tracing, should_fix_uncounted, warn_skipped
 from ....fix import Function
 from ..._backends import ProbeGroup
 from ..._calls import replacing_attribute
-from ..._compiling import never_compiled
+from ..._probing import probe
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,7 +29,7 @@ CHANGED_BY_OTHERS = (
 WRONG_WEIGHT, RIGHT_WEIGHT = 1.0, 2 / 4
 
 
-@never_compiled
+@run_while_tracing
 def divides_by_own_count(
     function: Function, cp_group: ProcessGroup, has_mtp_block: bool, is_per_token: bool
 ) -> bool:
@@ -38,17 +37,17 @@ def divides_by_own_count(
     if weight is None or weight == RIGHT_WEIGHT:
         return False
     if weight != WRONG_WEIGHT:
-        warn_left_alone(ID, CHANGED_BY_OTHERS)
+        warn_skipped(ID, CHANGED_BY_OTHERS)
         return False
     roll_tensor = sys.modules[function.__module__].roll_tensor
-    if not layers.is_changed_by_others(roll_tensor):
+    if not unwrapping.is_changed_by_others(roll_tensor):
         return True
     if not is_on(ID):  # an observer sends nothing
         return should_fix_uncounted(ID)
-    return _returns_own_count(roll_tensor, cp_group, is_per_token)
+    return bool(_returns_own_count(cp_group, roll_tensor, is_per_token))
 
 
-@functools.lru_cache(maxsize=None)
+@probe(ID)
 def _probe_weight(function: Function, has_mtp_block: bool) -> float | None:
     """The gradient of one target's loss, or None if the function computes no MTP loss."""
     import torch
@@ -106,8 +105,8 @@ def _make_arguments(function: Function, loss: Tensor, has_mtp_block: bool) -> di
     return {name: values.get(name) for name in wanted}
 
 
-@functools.lru_cache(maxsize=None)
-def _returns_own_count(roll_tensor: Function, cp_group: ProcessGroup, is_per_token: bool) -> bool:
+@probe(ID)
+def _returns_own_count(cp_group: ProcessGroup, roll_tensor: Function, is_per_token: bool) -> bool:
     """A trainer's `roll_tensor` may average the count over CP, which only the real group shows.
 
     All CP ranks come here together. The first has 126 targets and the second 1, and so no rank
@@ -122,5 +121,5 @@ def _returns_own_count(roll_tensor: Function, cp_group: ProcessGroup, is_per_tok
         return True
     is_mean = abs(float(count) * cp_group.size() - 127) < 0.01
     if is_per_token or not is_mean:
-        warn_left_alone(ID, CHANGED_BY_OTHERS)
+        warn_skipped(ID, CHANGED_BY_OTHERS)
     return False

@@ -8,12 +8,13 @@ values stay.
 from __future__ import annotations
 
 from ....fix import Damage, Fix, Releases, Target, When
-from ..._step_wrapper import STEP_TARGET
+from ..._step import register
 from ..._upstream import MEGATRON_LM
-from .._router import PROBE_TARGET, ROUTER, SCALER
+from .._router import ROUTER, SCALER
 from . import loss_scale, router
 from .causes import COUNTS_TP_CP_TWICE, ID, MISSES_BATCH, MISSES_CP, MISSES_TOKENS, MISSES_TP_CP
 
+Z_LOSS = "apply_z_loss(self, logits)"
 BALANCING_LOSSES = (
     "apply_load_balancing_loss(self)",  # up to 0.13
     "_apply_aux_loss(self, probs, scores_for_aux_loss, routing_map)",
@@ -55,16 +56,24 @@ FIX = Fix(
     ],
     check_finds=("gradient",),
     targets=[
-        PROBE_TARGET,
         Target(router.wrap_init, f"{ROUTER}.__init__(self)"),
         Target(router.wrap_scaler_forward, f"{SCALER}.forward(ctx, output, aux_loss)"),
-        Target(router.wrap_scaler_backward, f"{SCALER}.backward(ctx)"),
-        Target(router.wrap_loss, f"{ROUTER}.apply_z_loss(self, logits)", innermost=True),
-        *(
-            Target(router.wrap_loss, f"{ROUTER}.{method}", optional=True, innermost=True)
-            for method in BALANCING_LOSSES
+        Target(
+            router.wrap_scaler_backward,
+            f"{SCALER}.backward(ctx)",
+            only_if="ctx.mcore_fixes_factor ctx.mcore_fixes_tokens",
         ),
-        STEP_TARGET,
+        *(
+            Target(
+                router.wrap_loss,
+                f"{ROUTER}.{method}",
+                optional=method != Z_LOSS,
+                innermost=True,
+                only_if="self.config.calculate_per_token_loss",
+            )
+            for method in (Z_LOSS, *BALANCING_LOSSES)
+        ),
+        register(loss_scale.CORRECTION),
         Target(loss_scale.wrap_set_loss_scale, f"{SCALER}.set_loss_scale(scale)", innermost=True),
     ],
     report=f"{MEGATRON_LM}/pull/5047",

@@ -6,7 +6,7 @@ import itertools
 import math
 from fractions import Fraction
 
-from ....engine.gate import warn_left_alone
+from ....engine.gate import warn_skipped
 from ....fix import Releases
 
 ID = "aux-loss-scale"
@@ -28,7 +28,7 @@ def explain(measured: Fraction, possible: dict[str, Fraction], loss_name: str) -
         for names in itertools.combinations(possible, count):
             if math.prod(possible[name] for name in names) == measured:
                 return names
-    warn_left_alone(
+    warn_skipped(
         ID,
         f"Other code changes how strongly the router's {loss_name} is scaled, so the fix leaves "
         "it alone. Megatron scales it wrongly in this layout: check that your code allows for "

@@ -18,14 +18,14 @@ from typing import TYPE_CHECKING, Any
 from ....engine.gate import is_watching, never_raises, run_while_tracing, should_fix
 from ....fix import Function
 from ..._calls import Arguments, parameter_names, replacing_attribute
-from ..._compiling import never_compiled
+from ..._probing import probe
 from .._router import (
+    IS_COPY,
     ROUTER_MODULE,
     copy_for_probe,
     make_even_inputs,
     may_use,
     measure_missing_factor,
-    probing,
 )
 from . import token_count
 from .causes import (
@@ -78,22 +78,31 @@ class Prober:
 
     def __init__(self, router: TopKRouter) -> None:
         self.router = weakref.ref(router)  # which holds us
-        self.causes: dict[tuple[str, bool, bool], tuple[str, ...]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of the router gets None, and makes a prober of its own."""
         return type(None), ()
 
-    @never_compiled
+    @probe(ID)
     def find_factor(self, method: str, is_batched: bool, is_padded: bool) -> tuple[Any, ...]:
         """The size of TP x CP, followed by the names of the factors that the method gets wrong."""
-        return _find_factor(self, method, is_batched, is_padded) or (1,)
+        from megatron.core import parallel_state
+
+        router: Any = self.router()
+        group = getattr(router, "tp_cp_group", None)
+        tp_cp_size = (group or parallel_state.get_tensor_and_context_parallel_group()).size()
+        possible = _list_possible_causes(tp_cp_size, is_batched, is_padded)
+        if not possible:  # then the trainer's code is not run at all
+            return (tp_cp_size,)
+        measured = _measure(copy_for_probe(router, tp_cp_size), method, is_batched, is_padded)
+        return (tp_cp_size, *explain(measured, possible, LOSS_NAMES[method]))
 
 
 def wrap_init(original: Function) -> Function:
     def __init__(self: TopKRouter, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        getattr(self, "__dict__", {})[PROBER] = Prober(self)
+        if hasattr(type(self), "forward"):
+            setattr(self, PROBER, Prober(self))
 
     return __init__
 
@@ -103,14 +112,14 @@ def wrap_loss(original: Function) -> Function:
     names = parameter_names(original)[1:]
 
     def apply_loss(self: TopKRouter, *args: Any, **kwargs: Any) -> Any:
-        if probing.is_running or not _is_per_token(self) or not is_watching(ID):
+        if not (_is_training(self) and _is_in_use(self, method) and is_watching(ID)):
             return original(self, *args, **kwargs)
         arguments = Arguments(names, args, kwargs)
         bsz = operator.index(arguments.get("bsz") or 1)  # which makes it a constant in a graph
         is_padded = bool(arguments.get("with_padding_mask"))
         if getattr(self, PROBER, None) is None:  # it is a copy, or older than the plugin's import
             setattr(self, PROBER, Prober(self))
-        tp_cp_size, *causes = getattr(self, PROBER).find_factor(method, bsz > 1, is_padded)
+        tp_cp_size, *causes = getattr(self, PROBER).find_factor(method, bsz > 1, is_padded) or (1,)
         if not causes:
             return original(self, *args, **kwargs)
 
@@ -171,32 +180,13 @@ def _read_factor(ctx: Any) -> float | None:
 
 
 @never_raises(ID)
-def _is_per_token(router: TopKRouter) -> bool:
+def _is_training(router: TopKRouter) -> bool:
     import torch
 
-    return router.config.calculate_per_token_loss and router.training and torch.is_grad_enabled()
+    return router.training and torch.is_grad_enabled() and not hasattr(router, IS_COPY)
 
 
 @never_raises(ID)
-def _find_factor(prober: Prober, method: str, is_batched: bool, is_padded: bool) -> tuple[Any, ...]:
-    from megatron.core import parallel_state
-
-    router = prober.router()
-    assert router is not None
-    group = getattr(router, "tp_cp_group", None)
-    tp_cp_size = (group or parallel_state.get_tensor_and_context_parallel_group()).size()
-    if not _is_in_use(router, method):
-        return (tp_cp_size,)
-    case = method, is_batched, is_padded
-    if case not in prober.causes:
-        prober.causes[case] = ()
-        possible = _list_possible_causes(tp_cp_size, is_batched, is_padded)
-        if possible:  # otherwise the trainer's code is not run at all
-            measured = _probe(copy_for_probe(router, tp_cp_size), method, is_batched, is_padded)
-            prober.causes[case] = explain(measured, possible, LOSS_NAMES[method])
-    return (tp_cp_size, *prober.causes[case])
-
-
 def _is_in_use(router: TopKRouter, method: str) -> bool:
     if method == "apply_z_loss":
         return bool(router.config.moe_z_loss_coeff)
@@ -221,12 +211,12 @@ def _list_possible_causes(
     return possible
 
 
-def _probe(twin: Any, method: str, is_batched: bool, is_padded: bool) -> Fraction:
+def _measure(twin: Any, method: str, is_batched: bool, is_padded: bool) -> Fraction:
     """Each rank has 1 / (TP x CP) of the loss, so the right value is the loss times its tokens."""
     import torch
 
     if method == "apply_z_loss":
-        logits = torch.ones(PROBE_TOKENS, 2, device="cpu")
+        logits = torch.ones(PROBE_TOKENS, 2, device="cpu", requires_grad=True)
         z_loss = (1 + math.log(2)) ** 2
         return measure_missing_factor(PROBE_TOKENS * z_loss, partial(twin.apply_z_loss, logits))
     if method == "apply_load_balancing_loss":
@@ -240,7 +230,7 @@ def _probe(twin: Any, method: str, is_batched: bool, is_padded: bool) -> Fractio
     return measure_missing_factor(PROBE_TOKENS * bsz, run)
 
 
-def _apply_old_balancing_loss(twin: Any) -> None:
+def _apply_old_balancing_loss(twin: Any) -> Any:
     """Up to 0.13 the loss itself is computed with a real group, so we give its value instead."""
     import torch
 
@@ -252,9 +242,8 @@ def _apply_old_balancing_loss(twin: Any) -> None:
 
     probs = make_even_inputs(twin, PROBE_TOKENS).probs
     if "load_balancing_loss_func" in parameter_names(twin.apply_load_balancing_loss.__func__):
-        twin.apply_load_balancing_loss(activation=probs, load_balancing_loss_func=rank_share)
-        return
+        return twin.apply_load_balancing_loss(activation=probs, load_balancing_loss_func=rank_share)
     with replacing_attribute(
         sys.modules[ROUTER_MODULE], "switch_load_balancing_loss_func", rank_share
     ):
-        twin.apply_load_balancing_loss(probs, probs.sum(0), activation=probs)  # up to 0.10
+        return twin.apply_load_balancing_loss(probs, probs.sum(0), activation=probs)  # up to 0.10

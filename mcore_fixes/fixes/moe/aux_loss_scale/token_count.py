@@ -12,17 +12,16 @@ from typing import Any
 
 from ....engine.gate import never_raises
 from ..._backends import pipeline_store
-from ..._step import LossOutput, Step
-from .causes import ID
+from ..._step import LossOutput, ScheduleCall
+from .causes import CORE, ID, MISSES_TOKENS
 
 KEY = f"mcore-fixes/{ID}/loss-function-counts-tokens"
 
 
 @dataclass
 class _Knowledge:
-    """Not by thread, because the backward pass runs in another one than the step."""
+    """Of the process's pipeline. The backward pass runs outside the step, in another thread."""
 
-    is_needed: bool = False
     missing_microbatches: int = 1  # the factor that the schedule's scale lacks
     is_last_stage: bool = False
     counts_tokens: bool | None = None
@@ -31,16 +30,21 @@ class _Knowledge:
 _known = _Knowledge()
 
 
-def start_step(step: Step, missing_microbatches: int) -> None:
-    _known.is_needed = True
+def start_step(step: ScheduleCall, missing_microbatches: int) -> None:
     _known.missing_microbatches = missing_microbatches
     if step.arguments.get("is_first_microbatch") and not _known.is_last_stage:
         _known.counts_tokens = None  # the trainer may have changed its loss function
 
 
+def note_loss_output(step: ScheduleCall, outputs: Any) -> Any:
+    if step.config.calculate_per_token_loss and MISSES_TOKENS.include_installed(CORE):
+        _tell_the_other_stages(step, outputs)
+    return outputs
+
+
 @never_raises(ID)
-def note_loss_output(step: Step, outputs: Any) -> None:
-    if not (_known.is_needed and outputs[0].requires_grad):
+def _tell_the_other_stages(step: ScheduleCall, outputs: Any) -> None:
+    if not outputs[0].requires_grad:
         return
     counts_tokens = len(outputs) == len(LossOutput._fields)
     if counts_tokens != _known.counts_tokens or step.arguments.get("is_first_microbatch"):

@@ -151,7 +151,6 @@ def _find_layout_unlike_dense(layer: Any, arguments: dict[str, Any]) -> ExpertLa
     layout = find_expert_layout(layer, arguments)
     if layout is None or layer.config.expert_model_parallel_size > 1:
         return layout
-    resuming.note_experts_without_ep()
     return None if layout.has_dense_tp_size else layout
 
 

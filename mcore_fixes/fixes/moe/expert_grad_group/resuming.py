@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Dict, Iterable
 
 from ....engine.gate import is_on, never_raises
 from ....fix import Function
+from ..._optimizers import get_inner
 from ..._upstream import NO_LOAD_OPTIM
 
 if TYPE_CHECKING:
@@ -38,17 +39,10 @@ GROUP_BOUNDS = ("max_lr", "min_lr")
 
 StateDict = Dict[Any, Any]
 
-_has_experts_without_ep = False
-
-
-def note_experts_without_ep() -> None:
-    global _has_experts_without_ep
-    _has_experts_without_ep = True
-
 
 def wrap_load_state_dict(original: Function) -> Function:
     def load_state_dict(self: ChainedOptimizer, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        mismatch = _has_experts_without_ep and _describe_other_chain(self, state_dict)
+        mismatch = _describe_other_chain(self, state_dict)
         if not mismatch or not is_on(ID):
             return original(self, state_dict, *args, **kwargs)
         regrouped = _regroup(self, state_dict)
@@ -65,11 +59,20 @@ def wrap_load_state_dict(original: Function) -> Function:
 @never_raises(ID)
 def _describe_other_chain(chain: ChainedOptimizer, state_dict: Any) -> str | None:
     """The error message, if the state is for another number of optimizers than the chain has."""
+    from megatron.core import parallel_state
+
     keys = list(state_dict) if isinstance(state_dict, dict) else list(range(len(state_dict)))
     positions = [key for key in keys if isinstance(key, int)]
-    if len(chain.chained_optimizers) == 1:
-        return SAVED_AS_TWO if len(positions) > 1 else None
-    return SAVED_AS_ONE if len(keys) == 1 or positions != keys else None
+    if len(chain.chained_optimizers) == 1 and len(positions) > 1:
+        saved = [get_inner(state_dict[position]) for position in positions]
+        message, groups = SAVED_AS_TWO, [g for each in saved for g in each.get("param_groups", [])]
+    elif len(chain.chained_optimizers) > 1 and (len(keys) == 1 or positions != keys):
+        message, groups = SAVED_AS_ONE, chain.param_groups
+    else:
+        return None
+    has_experts = any(group.get("is_expert_parallel") for group in groups)
+    has_ep = parallel_state.get_expert_model_parallel_world_size() > 1
+    return message if has_experts and not has_ep else None
 
 
 @never_raises(ID)
@@ -89,7 +92,7 @@ def _regroup(chain: ChainedOptimizer, state_dict: Any) -> StateDict | None:
         return None
     optimizers = chain.chained_optimizers
     loaded, saved = ([single], by_position) if len(optimizers) == 1 else (by_position, [single])
-    saved_groups = [group for each in saved for group in _inner(each)["param_groups"]]
+    saved_groups = [group for each in saved for group in get_inner(each)["param_groups"]]
 
     states = []
     for optimizer, tensors in zip(optimizers, loaded):
@@ -97,15 +100,9 @@ def _regroup(chain: ChainedOptimizer, state_dict: Any) -> StateDict | None:
         if None in groups:
             return None
         settings = copy.deepcopy(saved[0])
-        _inner(settings)["param_groups"] = groups
+        get_inner(settings)["param_groups"] = groups
         states.append(merge(settings, tensors))
     return states[0] if len(states) == 1 else dict(enumerate(states))
-
-
-def _inner(state_dict: StateDict) -> StateDict:
-    """The state of the torch optimizer, which all but FP32Optimizer keep one level down."""
-    inner: StateDict = state_dict.get("optimizer", state_dict)
-    return inner
 
 
 def _find_settings(live: StateDict, saved_groups: list[StateDict]) -> StateDict | None:
@@ -133,7 +130,7 @@ def wrap_load(original: Function) -> Function:
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # as torch's CheckpointException is
-            if _has_experts_without_ep and is_on(ID):
+            if is_on(ID):
                 mismatch = _describe_other_prefixes(sharded_state_dict, checkpoint_dir)
                 if mismatch:
                     raise RuntimeError(mismatch) from error
@@ -152,6 +149,8 @@ def _describe_other_prefixes(sharded_state_dict: StateDict, checkpoint_dir: str)
     except Exception:  # then the load failed for another reason
         return None
     if not all(any("optimizer." in key for key in keys) for keys in (wanted, saved)):
+        return None
+    if not any("experts." in key for key in wanted):
         return None
     wants_chain = any(key.startswith(CHAIN_PREFIX) for key in wanted)
     has_chain = any(key.startswith(CHAIN_PREFIX) for key in saved)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-import threading
+from contextvars import ContextVar
 from typing import Any
 
 from ....engine.gate import never_raises, should_fix
 from ....fix import Function
-from ..._calls import Arguments, parameter_names
+from ..._calls import Arguments, during, parameter_names
 from .._router import MOE_UTILS
 
 ID = "moe-metrics-hang"
@@ -18,22 +18,16 @@ MESSAGE = (
 )
 
 
-class _CurrentCall(threading.local):
-    length = 0  # of the values on the stages that have MoE layers
-
-
-_current = _CurrentCall()
+# Of the values on the stages that have MoE layers.
+_length: ContextVar[int] = ContextVar(ID, default=0)
 
 
 def wrap_track(original: Function) -> Function:
     names = parameter_names(original)
 
     def track_moe_metrics(*args: Any, **kwargs: Any) -> Any:
-        _current.length = _find_length_with_mtp(Arguments(names, args, kwargs)) or 0
-        try:
+        with during(_length, _find_length_with_mtp(Arguments(names, args, kwargs)) or 0):
             return original(*args, **kwargs)
-        finally:
-            _current.length = 0
 
     return track_moe_metrics
 
@@ -48,9 +42,9 @@ def _find_length_with_mtp(arguments: Arguments) -> int:
 def pad_short_values() -> None:
     import torch
 
-    if not _current.length:
+    if not _length.get():
         return
     for entry in sys.modules[MOE_UTILS].get_moe_layer_wise_logging_tracker().values():
-        missing = _current.length - len(entry["values"])
+        missing = _length.get() - len(entry["values"])
         if missing > 0 and should_fix(ID, MESSAGE):
             entry["values"] = torch.nn.functional.pad(entry["values"], (0, missing))

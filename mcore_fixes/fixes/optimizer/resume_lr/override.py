@@ -11,7 +11,7 @@ import math
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from ....engine.gate import is_chosen, is_on, never_raises, should_fix, warn_left_alone
+from ....engine.gate import is_chosen, is_on, never_raises, should_fix, warn_skipped
 from ....fix import Function
 from ... import _optimizers
 from ..._calls import Arguments, parameter_names
@@ -103,7 +103,7 @@ def _stop_if_the_old_rate_stays(
         if get_limits(group) != get_limits(loaded) or group["lr"] == asked_rate != loaded["lr"]:
             return
         if not math.isclose(group["lr"], loaded["lr"], rel_tol=0.05):  # which allows for one step
-            warn_left_alone(ID, OTHER_RATE)
+            warn_skipped(ID, OTHER_RATE)
         elif should_fix(ID, message):
             raise RuntimeError(f"mcore-fixes: {message}")
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 from ....engine.gate import never_raises, should_fix
+from ..._optimizers import get_inner
 from ..._upstream import OPTIMIZER
 from .groups import ID, LIMITS, ParamGroup, copy_keys, get_limits, get_param_groups
 
@@ -36,7 +37,7 @@ def pairing_rightly(
         yield state_dict
         return
 
-    saved_groups = _get_inner(state_dict)["param_groups"]
+    saved_groups = get_inner(state_dict)["param_groups"]
     groups_before = [dict(group) for group in live_groups]
     keyed_groups = [dict(group) for group in saved_groups]
     for number, (live, partner) in enumerate(zip(live_groups, partners)):
@@ -52,14 +53,8 @@ def pairing_rightly(
         copy_keys(LIMITS, saved_groups[partner], group)
 
 
-def _get_inner(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """The state of the torch optimizer, which all but FP32Optimizer keep one level down."""
-    inner: dict[str, Any] = state_dict.get("optimizer", state_dict)
-    return inner
-
-
 def _with_param_groups(state_dict: dict[str, Any], groups: list[ParamGroup]) -> dict[str, Any]:
-    inner = {**_get_inner(state_dict), "param_groups": groups}
+    inner = {**get_inner(state_dict), "param_groups": groups}
     return {**state_dict, "optimizer": inner} if "optimizer" in state_dict else inner
 
 
@@ -67,7 +62,7 @@ def _with_param_groups(state_dict: dict[str, Any], groups: list[ParamGroup]) -> 
 def _find_partners(live_groups: list[ParamGroup], state_dict: dict[str, Any]) -> list[int] | None:
     """For each live group the index of its saved one, unless Megatron pairs them rightly itself."""
     key_names = vars(sys.modules[OPTIMIZER]).get("param_group_identifier_keys")
-    saved_groups = _get_inner(state_dict).get("param_groups")
+    saved_groups = get_inner(state_dict).get("param_groups")
     if not key_names or not saved_groups or len(saved_groups) != len(live_groups):
         return None  # without such names, Megatron goes by the order
     if all(len(_find_alike(live, saved_groups, key_names)) == 1 for live in live_groups):

@@ -17,7 +17,7 @@ from ....engine.gate import (
     note_entered,
     should_fix,
     should_fix_uncounted,
-    warn_left_alone,
+    warn_skipped,
 )
 from ....fix import Function
 from ... import _summing
@@ -149,7 +149,7 @@ def _find_split_without_all_reduce(
     ]
     if not splits:
         if hidden_states.requires_grad or _trains_down_projection(attention):
-            warn_left_alone(ID, NOT_FOUND)
+            warn_skipped(ID, NOT_FOUND)
         return None
     if _leads_to_all_reduce(consumers[splits[0], KEY_OUTPUT], consumers):
         setattr(attention, IS_RIGHT, True)

@@ -16,13 +16,14 @@ from .. import Absent, Unchecked, _models
 
 RANKS = 1
 RIGHT = [2, 2, 2, 2]
+EMERGING = "megatron.core.optimizer.emerging_optimizers"
 
 if not hasattr(TransformerConfig, "attention_output_gate"):
     raise Absent("This release's attention has no output gate.")
-if hasattr(optimizer, "_get_qkv_split_shapes"):
+if projects.has_module(EMERGING):
     gated = TransformerConfig(num_layers=1, hidden_size=4, num_attention_heads=2)
     gated.attention_output_gate = True
-    if len(optimizer._get_qkv_split_shapes(gated)) == len(RIGHT):
+    if len(importlib.import_module(EMERGING)._get_qkv_split_shapes(gated)) == len(RIGHT):
         raise Absent("This release's Muon splits the gate off.")
 if importlib.util.find_spec("emerging_optimizers") is None:
     raise Unchecked("Muon needs the package emerging-optimizers, which is not installed.")

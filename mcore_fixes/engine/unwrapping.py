@@ -1,4 +1,4 @@
-"""Seeing through layers of wrappers, ours and a trainer's, to the functions that they hold.
+"""Seeing through stacked wrappers, ours and a trainer's, to the functions that they hold.
 
 Trainers wrap with closures, saved globals and saved attributes, mostly without `__wrapped__`. Nor
 is that attribute evidence: `functools.wraps` also sets it on outright replacements. So we follow
@@ -14,7 +14,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Callable, Iterator, NamedTuple
 
 from .. import projects
-from ..fix import Function, Place
+from ..fix import Function, Location
 
 MARK = "_mcore_fixes"  # the attribute of our wrappers that holds their Mark
 MOST_VISITED = 1000
@@ -43,9 +43,9 @@ class Held(NamedTuple):
     names: frozenset[str] = frozenset()  # the attributes that the wrapper's code may ask it for
 
 
-def find_slot(module: ModuleType, place: Place) -> Slot:
+def find_slot(module: ModuleType, location: Location) -> Slot:
     """Reads `vars`: a deprecated module's `__getattr__` forwards to another module's function."""
-    class_name, _, attribute = place.name.rpartition(".")
+    class_name, _, attribute = location.name.rpartition(".")
     holder = vars(module).get(class_name) if class_name else module
     value = getattr(holder, "__dict__", {}).get(attribute)
     if type(value) is staticmethod:
@@ -114,16 +114,21 @@ def look_beneath(function: Function, name: str, holder: object = None) -> Functi
     return found
 
 
-def has_parameters(function: Function, place: Place, holder: object = None) -> bool:
-    """Whether upstream's function takes the parameters that the place lists."""
-    if not place.positional and not place.keywords:
+def parameter_names(function: Function, name: str | None = None) -> list[str]:
+    """Those of upstream's function, also where a trainer has wrapped it."""
+    return list(inspect.signature(look_beneath(function, name or function.__name__)).parameters)
+
+
+def has_parameters(function: Function, location: Location, holder: object = None) -> bool:
+    """Whether upstream's function takes the parameters that the location lists."""
+    if not location.positional and not location.keywords:
         return True
-    upstream = inspect.unwrap(look_beneath(function, place.name.rpartition(".")[2], holder))
+    upstream = inspect.unwrap(look_beneath(function, location.name.rpartition(".")[2], holder))
     parameters = inspect.signature(upstream).parameters.values()
     positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
-    has_positional = positional[: len(place.positional)] == place.positional
-    return has_positional and keywords.issuperset(place.keywords)
+    has_positional = positional[: len(location.positional)] == location.positional
+    return has_positional and keywords.issuperset(location.keywords)
 
 
 def _held_by(held: Held, holder: object) -> Iterator[Held]:
