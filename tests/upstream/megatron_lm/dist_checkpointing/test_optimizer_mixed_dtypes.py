@@ -67,7 +67,12 @@ class TestOptimizerMixedDtypes:
         groups, tensors = save(optimizer, as_before)
         _, resumed = build([10, 60, 110], [0, 0, 0])
         resumed.load_state_dict(groups)
+        # This format has no place for the step count that torch's Adam keeps with each parameter.
+        states = list(resumed.optimizer.state.values())
+        steps = [{'step': state.pop('step')} if 'step' in state else {} for state in states]
         with torch.no_grad():
             resumed.load_parameter_state_from_dp_zero(tensors)
+        for state, step in zip(states, steps):
+            state.update(step)
         assert read_moments(resumed) == {10: 1, 60: 2, 110: 3}
         resumed.step()
