@@ -32,6 +32,7 @@ class Verdict(NamedTuple):
     left_alone: frozenset[str] = frozenset()  # those that warned of something they do not cure
     findings: frozenset[str] = frozenset()  # their kinds
     suspects: frozenset[str] = frozenset()  # the fixes that `check` names for them
+    distances: tuple[float, ...] = ()  # of the gradients from the reference's, over their norms
 
 
 def prepare(backend: str) -> None:
@@ -56,11 +57,12 @@ def check(case: Case, backend: str = "gloo", keep_in: Path | None = None) -> Ver
         for name, each in runs.items():
             work = partial(_on_a_rank, each, folder / name, temporary, name == "resumed")
             results = on_ranks(each, work, backend)
-            failure = next((result for result in results if result.kind != VALUE), None)
+            # If one stage refuses, the others break.
+            failures = [result for result in results if result.kind != VALUE]
+            failure = min(failures, key=lambda each: not _is_refusal(each), default=None)
             if failure:
-                is_refusal = str(failure.content).startswith("Refused")
                 detail = textwrap.shorten(f"{name}: {failure.content}", LONGEST_ERROR)
-                return Verdict("refused" if is_refusal else "broke", detail)
+                return Verdict("refused" if _is_refusal(failure) else "broke", detail)
             if name != "reference":
                 outcomes += [result.content for result in results]
         judged = [judge(folder / run, folder / reference) for run, reference in comparisons]
@@ -74,7 +76,12 @@ def check(case: Case, backend: str = "gloo", keep_in: Path | None = None) -> Ver
         left_alone=frozenset(fix_id for each in outcomes for fix_id in each.left_alone),
         findings=frozenset(finding.kind for finding in findings),
         suspects=frozenset(fix_id for finding in findings for fix_id in finding.fixes),
+        distances=tuple(judged[0].distances.values()),
     )
+
+
+def _is_refusal(result: Result) -> bool:
+    return str(result.content).startswith("Refused")
 
 
 def _describe(finding: Finding) -> str:

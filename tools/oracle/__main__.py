@@ -20,7 +20,8 @@ if __name__ == "__main__":
     os.environ.update(ON_GLOO if arguments.backend == "gloo" else {}, TORCHDYNAMO_DISABLE="1")
     verdicts = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # the frameworks print there too
-    prepare(arguments.backend)
+    if arguments.backend == "gloo":  # whose ranks are forked
+        prepare(arguments.backend)
     for name in map(str.strip, arguments.names or sys.stdin):
         folder = arguments.keep_in / name if arguments.keep_in else None
         verdict = check(case_of(name), arguments.backend, folder)

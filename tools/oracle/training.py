@@ -119,7 +119,7 @@ def train(case: Case, checkpoint: str = "", is_resumed: bool = False) -> Outcome
     return Outcome(
         digest.hexdigest(),
         hits=[record.fix.id for record in records if record.hits],
-        left_alone=[r.fix.id for r in records if any(n.topic is Topic.LEFT_ALONE for n in r.notes)],
+        left_alone=[r.fix.id for r in records if any(n.topic is Topic.SKIPPED for n in r.notes)],
     )
 
 
