@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import json
-import random
 import statistics
-import subprocess
 import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from . import benchmark_check
+from . import benchmark_check, counted_calls, timed_steps
 from .check_patches import OFF, patched_copy
-from .environments import ROOT, Setup, setup_of
+from .environments import Setup, setup_of
 
 ROUNDS = 30
 # Two whole imports differ by far more than 1%, so these time our part inside one. What torch and
@@ -73,26 +70,18 @@ def medians(setup: Setup, code: str) -> list[float]:
     return list(map(statistics.median, zip(*(measure(setup, "-c", code) for _ in range(5)))))
 
 
-def step_times(setup: Setup, model: str, patched: Path) -> dict[str, list[float]]:
-    """Three trainers take turns, in random order, so that the machine's moods hit all alike."""
+def print_step_times(setup: Setup, model: str, patched: Path) -> None:
     on_patches = {**setup.environment([patched]), **OFF}
-    on_plugin = {**setup.environment(), "MCORE_FIXES_ENABLE": "all"}
+    on_plugin = setup.environment()
     variants = {"patched": on_patches, "patched again": on_patches, "plugin": on_plugin}
     command = [str(setup.base.interpreter()), "-m", "tools.timed_steps", model]
-    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    times: dict[str, list[float]] = {name: [] for name in variants}
-    with ExitStack() as stack:
-        trainers: Any = {
-            name: stack.enter_context(subprocess.Popen(command, env=env, cwd=ROOT, **pipes))
-            for name, env in variants.items()
-        }
-        for number in range(ROUNDS + 3):
-            for name in random.Random(number).sample(list(variants), len(variants)):
-                trainers[name].stdin.write(b"\n")
-                trainers[name].stdin.flush()
-                answer = next(line for line in trainers[name].stdout if line.startswith(b"seconds"))
-                times[name].append(float(answer.split()[1]))
-    return {name: values[3:] for name, values in times.items()}  # the first ones warm up
+    steps = timed_steps.take_turns(command, variants, ROUNDS)
+    base = steps["patched"]
+    print(f"a {model} step, patched: {1e3 * statistics.median(s.seconds for s in base):.0f} ms")
+    for name, own in steps.items():
+        ratio, error = timed_steps.compare_times(own, base)
+        megabytes = own[-1].peak_bytes / 2**20
+        print(f"  {name}: {ratio:.3f} +- {error:.3f} of that, and at most {megabytes:.0f} MB")
 
 
 def main() -> None:
@@ -105,16 +94,12 @@ def main() -> None:
     plain, wrapped = measure(setup, "-c", CALLS, **OFF), measure(setup, "-c", CALLS)
     for name, before, after in zip(("a _reduce call", "a pipeline exchange"), plain, wrapped):
         print(f"{name}: {before:.2f} us, and {after:.2f} us with the plugin")
+    for model, calls in counted_calls.count_added_calls(setup).items():
+        print(f"a {model} step: {calls:.0f} more Python calls on each rank")
     with tempfile.TemporaryDirectory() as folder:
         patched = patched_copy(setup.folders()[0], Path(folder, "patched"))
         for model in ("GPT", "MoE"):
-            times = step_times(setup, model, patched)
-            base = times.pop("patched")
-            print(f"a {model} step, patched: {1e3 * statistics.median(base):.0f} ms")
-            for name, values in times.items():
-                ratios = [value / other for value, other in zip(values, base)]
-                error = 2 * statistics.stdev(ratios) / len(ratios) ** 0.5
-                print(f"  {name}: {statistics.geometric_mean(ratios):.3f} +- {error:.3f} of that")
+            print_step_times(setup, model, patched)
     start = time.monotonic()
     summary = setup.run("-m", "mcore_fixes", "verify").stdout.splitlines()[-1]
     print(f"verify: {time.monotonic() - start:.0f} s for {summary}")

@@ -10,7 +10,7 @@ from __future__ import annotations
 import importlib
 import re
 from pathlib import Path
-from typing import Any, Iterable
+from typing import Any, Iterable, Iterator
 
 from mcore_fixes import bundle
 from mcore_fixes.engine import registry
@@ -102,11 +102,6 @@ def index() -> str:
     return "\n".join(sections)
 
 
-def overview() -> str:
-    rows = ([title(a), ", ".join(link(f, "docs/") for f in fixes)] for a, fixes in areas().items())
-    return table(["Area", "Fixes"], rows)
-
-
 def compatibility() -> str:
     measured, sections = results.read(), []
     for project in dict.fromkeys(release.project for release in TESTED):
@@ -133,7 +128,23 @@ def nccl() -> str:
             rows.append([link(registry.fixes()[fix_id]), release, cell["verdict"], tests, on])
     if not rows:
         return "**Nothing has run on a GPU or on NCCL.**\n"
-    return table(["Fix", "Release", "Verdict", "Tests", "On"], rows)
+    return "\n".join(
+        [table(["Fix", "Release", "Verdict", "Tests", "On"], rows), *_models_on_gpus()]
+    )
+
+
+def _models_on_gpus() -> Iterator[str]:
+    columns = {
+        "model": ("verdict", "median", "largest", "gpu"),
+        "cost": ("milliseconds", "ratio", "error", "megabytes", "gpu"),
+    }
+    for kind, by_release in results.read_models_on_gpus().items():
+        rows = [
+            [name, release, *(str(cell.get(column, "")) for column in columns[kind])]
+            for release, cells in by_release.items()
+            for name, cell in cells.items()
+        ]
+        yield table([kind.capitalize(), "Release", *map(str.capitalize, columns[kind])], rows)
 
 
 def _cell(cell: dict[str, Any], release: Release) -> str:
@@ -144,7 +155,6 @@ def _cell(cell: dict[str, Any], release: Release) -> str:
 
 
 PARTS = {
-    "README.md": [overview],
     "docs/fixes.md": [index],
     "docs/compatibility.md": [compatibility, nccl],
 }

@@ -131,7 +131,7 @@ CI_TORCHES = list(BASES)[:3]
 # Bugs that do not show on torch 2.8, with a torch on which they do.
 NEWER_TORCH = {"fake-backend-options": "2.13.0"}
 # Bugs that need a package that the bases lack, or another release of it, by megatron-core's.
-AHEAD = {
+AHEAD: dict[str, dict[Releases, tuple[str, ...]]] = {
     "dataset-index-overflow": {Releases(): ("numpy==2.2.6",)},
     "async-save-host-tensors": {
         Releases("0.17", fixed_in="0.21"): ("nvidia-resiliency-ext==0.6.0",),

@@ -7,12 +7,31 @@ import json
 from pathlib import Path
 from typing import Any, Dict
 
+from mcore_fixes.engine import registry
+
+from . import fingerprints
+
 FILE = Path(__file__).parents[1] / "docs" / "results.json"
+MODELS_ON_GPUS = FILE.with_name("models-on-gpus.json")
 Results = Dict[str, Dict[str, Dict[str, Any]]]  # by fix id, then by PROJECT==VERSION
 
 
 def read() -> Results:
-    results: Results = json.loads(FILE.read_text())
+    """Only the cells that were measured on today's code."""
+    stored: Results = json.loads(FILE.read_text())
+    return {
+        fix.id: {
+            release: cell
+            for release, cell in stored.get(fix.id, {}).items()
+            if cell.get("code") == fingerprints.of_fix(fix)
+        }
+        for fix in registry.fixes().values()
+    }
+
+
+def read_models_on_gpus() -> Results:
+    """By the kind of result, then by PROJECT==VERSION, then by the case."""
+    results: Results = json.loads(MODELS_ON_GPUS.read_text())
     return results
 
 
@@ -21,7 +40,10 @@ def update(fix_id: str, release: str, **facts: Any) -> None:
     with open(FILE, "r+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # several measurements may run at once
         results = json.load(file)
-        results.setdefault(fix_id, {}).setdefault(release, {}).update(facts)
+        code = fingerprints.of_fix(registry.fixes()[fix_id])
+        current = {r: c for r, c in results.get(fix_id, {}).items() if c.get("code") == code}
+        current.setdefault(release, {}).update(facts, code=code)
+        results[fix_id] = current
         rows = []
         for id_, cells in sorted(results.items()):
             lines = (f'  "{r}": {json.dumps(c, sort_keys=True)}' for r, c in sorted(cells.items()))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tools import counted_calls
 from tools.environments import setup_of
 
 from .conftest import last_json
@@ -22,6 +23,12 @@ def test_right_run_keeps_every_bit_and_gains_no_operation(version):
         assert fixed["weights"] == plain["weights"]
         assert {"synchronize", "c10d.allreduce_.default"} <= plain["operations"].keys()
         assert fixed["operations"] == plain["operations"]
+
+
+def test_python_calls_that_the_plugin_adds_to_a_step():
+    """0.3.0 added 596 and 1,510. This leaves a little room for new fixes."""
+    added = counted_calls.count_added_calls(setup_of("megatron-core", "0.16.1"))
+    assert 0 < added["GPT"] <= 220 and 0 < added["MoE"] <= 420, added
 
 
 # 1.20 needs nemo-stage-dtype. Its torch cannot all-reduce bfloat16 on gloo, so it runs at TP=1.

@@ -10,7 +10,7 @@ from mcore_fixes.bundle import export
 from mcore_fixes.engine import registry
 from mcore_fixes.recipe import settings
 from mcore_fixes.releases import TESTED
-from tools import docs, environments, results, selection
+from tools import docs, environments, fingerprints, results, selection
 
 ROOT = environments.ROOT
 each_fix = pytest.mark.parametrize("fix", registry.fixes().values(), ids=lambda fix: fix.id)
@@ -67,9 +67,9 @@ def test_patch_headers(fix):
         assert email.message_from_string(patch.text)["From"].startswith("mcore-fixes <")
         assert "Signed-off-by" not in patch.text
         # check_ranks compares the modules that hold targets, so it has to find each patch there.
-        modules = {name[: -len(".py")].replace("/", ".") for name in patch.files}
+        modules = {re.sub(r"(/__init__)?\.py$", "", name).replace("/", ".") for name in patch.files}
         assert modules & {
-            p.module for f in registry.fixes().values() for t in f.targets for p in t.places
+            p.module for f in registry.fixes().values() for t in f.targets for p in t.locations
         }
 
 
@@ -78,8 +78,25 @@ def test_results_have_every_release_and_agree_with_the_declaration(fix):
     cells = results.read()[fix.id]
     for release in (each for each in TESTED if each.project in fix.affected):
         is_affected = environments.is_affected(fix, release)
+        assert str(release) in cells, f"its code has changed: run ./dev matrix --patches {fix.id}"
         assert (cells[str(release)]["verdict"] == "cured") == is_affected, str(release)
         assert cells[str(release)].get("patch_proved") is not False, str(release)
+
+
+@pytest.mark.parametrize(
+    "old, new, is_same",
+    [
+        ("grad_output.dim() > 1", "grad_output.dim() > 2", False),
+        ("among the inputs", "among all the inputs", True),
+        ("We fill that gradient in", "We supply it", True),
+    ],
+)
+def test_a_result_ends_with_the_code_that_it_proved(tmp_path, old, new, is_same):
+    module = ROOT / "mcore_fixes/fixes/tensor_parallel/frozen_weight_bias.py"
+    changed = tmp_path / module.name
+    assert old in module.read_text()
+    changed.write_text(module.read_text().replace(old, new))
+    assert (fingerprints.read_code(changed) == fingerprints.read_code(module)) == is_same
 
 
 def test_links_between_pages():
