@@ -77,7 +77,9 @@ def copy_for_probe(router: TopKRouter, tp_cp_size: int, dp_size: int = 1) -> Any
     }
     twin = object.__new__(type(router))
     # Not what a trainer has put on the instance, which would still be bound to the real router.
-    vars(twin).update({name: v for name, v in vars(router).items() if not callable(v)})
+    # Nor another fix's state, which would correct the probe.
+    own = {name: v for name, v in vars(router).items() if not name.startswith("_mcore_fixes")}
+    vars(twin).update({name: v for name, v in own.items() if not callable(v)})
     vars(twin).update(
         config=config,
         get_aux_loss_coeff=lambda aux_loss_type: 1.0,
