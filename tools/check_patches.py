@@ -2,8 +2,8 @@
 
     ./dev check_patches [--apply-only] [ID ...] [PROJECT==VERSION ...]
 
-Each patch must apply alone and with the others, and revert to the same bytes. Its test must fail
-on the clean tree, and pass with the plugin, with the patches and with both.
+The patches must apply, and revert to the same bytes. Each one's test must fail on the clean tree,
+and pass with the plugin, with the patches and with both. --apply-only tries subsets instead.
 Updates those cells of docs/results.json, and the tables that are made from it.
 """
 
@@ -170,7 +170,8 @@ def prove(whole: Batch, with_tests: bool, with_plugin: dict[str, Any] | None = N
     batch = Batch(whole.release, fixes)
     if not batch.fixes or "patch" not in batch.subject.marks:
         return []
-    problems = list(applying_problems(setup_for(batch.subject).folders()[0]))
+    source = setup_for(batch.subject).folders()[0]
+    problems = list(applying_problems(source, with_subsets=not with_tests))
     if not problems and with_tests:
         proofs: dict[str, dict[str, object]] = {}
         problems = list(testing_problems(batch, with_plugin, proofs=proofs))
