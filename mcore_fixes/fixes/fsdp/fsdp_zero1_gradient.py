@@ -26,7 +26,8 @@ ADDS_THE_RESULT = {
     "megatron-core": Releases("0.16", fixed_in="0.17"),
     "megatron-fsdp": Releases("0.3", fixed_in="0.4"),
 }
-IS_REDUCED = "_mcore_fixes_is_reduced"  # an attribute of the model's buffers, until zero_grad
+# An attribute of the model's buffers. Our patch uses the same, so only one of the two acts on it.
+IS_REDUCED = "grads_are_reduced"
 ADDED = (
     "Under the optim strategy, Megatron-FSDP would add the reduced gradient to this rank's own. "
     "The fix has it take the place of that."
@@ -108,7 +109,7 @@ def _watch_backward(model: Any, output: object) -> None:
     from torch.utils._pytree import tree_leaves
 
     buffers = model.param_and_grad_buffer
-    if (model.model_auto_sync or IS_REDUCED in vars(buffers)) and _list_optim_buffers(buffers):
+    if (model.model_auto_sync or vars(buffers).get(IS_REDUCED)) and _list_optim_buffers(buffers):
         tensors = [each for each in tree_leaves(output) if getattr(each, "requires_grad", False)]
         undo = functools.partial(_undo_reduction, buffers)
         torch.autograd.graph.register_multi_grad_hook(tensors, undo, mode="any")
