@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron.core import tensor_parallel
+from megatron.core import package_info, tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.ssm import mamba_mixer
@@ -107,6 +107,7 @@ def test_boundaries_that_were_made_in_inference_mode(mixer):
     assert_as_one_by_one(mixer, packing, [5, 7])
 
 
+@pytest.mark.skipif(package_info.MINOR < 17, reason='this release raises on them')
 def test_boundaries_with_a_batch_dimension(mixer):
     packing = PackedSeqParams(qkv_format='thd', cu_seqlens_q=boundaries([[0, 5, 12]]))
     assert_as_one_by_one(mixer, packing, [5, 7])
