@@ -2,7 +2,8 @@
 
 Transformer Engine sets `tensor_model_parallel` on every linear weight, and Megatron leaves it on
 those that are whole on each rank, such as MLA's down projections. We have only the first TP rank
-count them. `tensor_model_parallel` stays, because weight export and LoRA read it.
+count them. From 0.17 Megatron takes the mark off, but `reset_parameters` puts it back.
+`tensor_model_parallel` stays, because weight export and LoRA read it.
 """
 
 from __future__ import annotations
@@ -99,12 +100,20 @@ FIX = Fix(
     "should be 5.",
     checkpoints="Existing checkpoints still load, but hold weights that were trained with too "
     "much clipping.",
-    affected={"megatron-core": Releases("0.11", fixed_in="0.17")},
+    affected={"megatron-core": Releases("0.11")},
     requires="tensor_model_parallel_size > 1 and transformer_impl != 'local'",
     triggers=[
-        When("multi_latent_attention", releases=Releases("0.14")),
-        When("moe_latent_size", releases=Releases("0.16")),
-        When(only_if="the trainer builds a TELinear with parallel_mode='duplicated' of its own"),
+        When("multi_latent_attention", releases=Releases("0.14", fixed_in="0.17")),
+        When("moe_latent_size", releases=Releases("0.16", fixed_in="0.17")),
+        When(
+            releases=Releases(fixed_in="0.17"),
+            only_if="the trainer builds a TELinear with parallel_mode='duplicated' of its own",
+        ),
+        When(
+            "multi_latent_attention or moe_latent_size",
+            releases=Releases("0.17"),
+            only_if="the trainer calls reset_parameters on the layers, as after the meta device",
+        ),
     ],
     check_finds=("norm",),
     targets=[
@@ -123,5 +132,5 @@ FIX = Fix(
         ),
     ],
     only_with="transformer-engine",
-    upstream_commit="e3ae6e492b79183760b002e3a27ccbd2f424745f",
+    upstream_note="fixed in megatron-core 0.17, but for layers whose parameters are reset",
 )

@@ -36,6 +36,7 @@ def run() -> object:
     options = {"config": config, "init_method": torch.nn.init.ones_, "bias": False}
     options.update(skip_bias_add=False, skip_weight_param_allocation=False)
     duplicated = te_layers.TELinear(4, 4, parallel_mode="duplicated", **options)
+    duplicated.reset_parameters()  # as after the meta device; from 0.17 only that shows the bug
     sharded = te_layers.TEColumnParallelLinear(
         4, 4, gather_output=False, is_expert=False, **options
     )
