@@ -36,6 +36,10 @@ if TYPE_CHECKING:
 
 ID = "mrope-packed"
 UNFUSED_STARTS_OVER = Releases(fixed_in="0.15")
+# A table that is longer than max_seqlen is taken to have a row for each token, and no other is.
+GOES_BY_LENGTH, FUSED_GOES_BY_LENGTH = Releases("0.20"), Releases("0.21")
+BEFORE_0_21 = Releases(fixed_in="0.21")
+CORE = "megatron-core"
 STARTS_OVER = (
     "With mRoPE, every document of a packed row would get the positions of the row's first tokens. "
     "The fix gives each token its own position."
@@ -74,6 +78,9 @@ def _would_start_over(arguments: Arguments) -> bool:
     tokens = len(arguments.get("t")) * _get_cp_group(arguments).size()
     if len(cu_seqlens) <= 2 or arguments.get("freqs").shape[:2] != (tokens, 1):
         return False
+    longest = arguments.get("max_seqlen")
+    if longest is not None and (longest >= tokens or FUSED_GOES_BY_LENGTH.include_installed(CORE)):
+        return bool(longest >= tokens)
     apply = sys.modules[ROPE_UTILS].apply_rotary_pos_emb
     return bool(_starts_over(apply, bool(config.apply_rope_fusion)))
 
@@ -81,7 +88,7 @@ def _would_start_over(arguments: Arguments) -> bool:
 @probe(ID)
 def _starts_over(apply: Function, is_fused: bool) -> bool:
     if not is_fused:
-        return UNFUSED_STARTS_OVER.include_installed("megatron-core")
+        return UNFUSED_STARTS_OVER.include_installed(CORE)
     return comes_back_unchanged(apply, is_packed=True, mrope_section=[2])
 
 
@@ -172,12 +179,16 @@ FIX = Fix(
     example="At CP=2, a row packs two documents, with the positions 0, 1, 2, 3 and 0, 1, 1, 2. "
     "The first rank's tokens get 0, 2, 0, 2. They should get 0, 3, 0, 2.",
     checkpoints=TRAINED_WITH_THE_BUG,
-    affected={"megatron-core": Releases("0.12", fixed_in="0.21")},
+    affected={CORE: Releases("0.12")},
     requires="position_embedding_type == 'mrope'",
     triggers=[
         When(releases=UNFUSED_STARTS_OVER, only_if="the trainer packs sequences"),
-        When("apply_rope_fusion", only_if="the trainer packs sequences"),
-        When("context_parallel_size > 1", only_if="the trainer packs sequences"),
+        When("apply_rope_fusion", BEFORE_0_21, only_if="the trainer packs sequences"),
+        When("context_parallel_size > 1", BEFORE_0_21, only_if="the trainer packs sequences"),
+        When(
+            releases=GOES_BY_LENGTH,
+            only_if="the trainer packs sequences, and gives the whole row's length as max_seqlen",
+        ),
     ],
     check_finds=("gradient",),
     targets=[
@@ -190,6 +201,7 @@ FIX = Fix(
         ),
     ],
     report="https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/1776",
+    upstream_note="fixed in megatron-core 0.21, unless max_seqlen is the length of the row",
     limit="A model class that builds mRoPE's table itself has to leave it uncut at CP>1.",
     every_rank=False,
 )

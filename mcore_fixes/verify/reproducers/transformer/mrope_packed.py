@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+
 import torch
 import torch.distributed as dist
 
@@ -38,7 +40,9 @@ def run() -> object:
     else:
         table = model.rotary_pos_emb(positions, config.mrope_section)
     t = on_device([[[1, 0, 0, 0, 0, 0]]] * 4)
-    rotated = attention.apply_rotary_pos_emb(t, table, config=config, cu_seqlens=cu_seqlens)
+    apply = attention.apply_rotary_pos_emb
+    longest = {"max_seqlen": 8} if "max_seqlen" in inspect.signature(apply).parameters else {}
+    rotated = apply(t, table, config=config, cu_seqlens=cu_seqlens, **longest)
     found = torch.atan2(rotated[:, 0, 3], rotated[:, 0, 0]) / ANGLE
     dist.broadcast(found, 0)
     return plain(found)
