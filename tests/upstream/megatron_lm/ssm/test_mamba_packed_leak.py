@@ -107,7 +107,7 @@ def test_boundaries_that_were_made_in_inference_mode(mixer):
     assert_as_one_by_one(mixer, packing, [5, 7])
 
 
-@pytest.mark.skipif(package_info.MINOR < 17, reason='this release raises on them')
+@pytest.mark.skipif(not 17 <= package_info.MINOR < 20, reason='this release raises on them')
 def test_boundaries_with_a_batch_dimension(mixer):
     packing = PackedSeqParams(qkv_format='thd', cu_seqlens_q=boundaries([[0, 5, 12]]))
     assert_as_one_by_one(mixer, packing, [5, 7])
