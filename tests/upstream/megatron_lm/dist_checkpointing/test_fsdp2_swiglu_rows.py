@@ -1,4 +1,5 @@
 import importlib.util
+import inspect
 import multiprocessing
 import shutil
 import tempfile
@@ -6,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.checkpoint import filesystem
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
@@ -91,6 +93,10 @@ def as_fsdp2_wrote_it(state, tp):
     ids=str,
 )
 def test_each_rank_gets_its_own_rows(saved_in, loaded_in, folder):
+    asked = 'serialization_format' in inspect.signature(filesystem._write_item).parameters
+    if asked and hasattr(WRITER, '_write_item'):
+        if 'serialization_format' not in inspect.getsource(WRITER):
+            pytest.skip('this release cannot write checkpoints with this torch')
     tp, kind = saved_in
     state, _ = build(tp, is_fsdp2=kind != 'plain')
     if kind == 'old fsdp2':

@@ -3,12 +3,18 @@ import torch
 
 from megatron.core import package_info
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
 from tests.unit_tests.test_utilities import Utils
 
 DTYPES = [torch.bfloat16, torch.float32, torch.bfloat16]
 MARK = 'state_follows_main_params'
+
+
+@pytest.fixture(autouse=True)
+def without_fp8(monkeypatch):
+    """Some releases ask for the version of Transformer Engine there, and raise if there is none."""
+    monkeypatch.setattr(distrib_optimizer, 'quantize_param_shard', lambda *unused: None, False)
 
 
 def build(values, gradients):
