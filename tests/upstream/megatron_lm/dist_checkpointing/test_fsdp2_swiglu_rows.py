@@ -3,6 +3,7 @@ import inspect
 import multiprocessing
 import shutil
 import tempfile
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -20,6 +21,18 @@ from tests.unit_tests.test_utilities import Utils
 NAME = 'megatron.core.dist_checkpointing.strategies.filesystem_async'  # up to 0.19
 WRITER = importlib.import_module(NAME) if importlib.util.find_spec(NAME) else dist_checkpointing
 ROWS = torch.arange(32.0)  # The gate's 16, and then the value's.
+
+
+@pytest.fixture(autouse=True)
+def writer_for_this_torch(monkeypatch):
+    """Releases before 0.13 call torch's writer without the arguments that it has gained."""
+    if hasattr(WRITER, '_write_item'):
+        write, source = WRITER._write_item, inspect.getsource(WRITER)
+        if 'serialization_format' not in source:
+            write = partial(write, serialization_format=filesystem.SerializationFormat.TORCH_SAVE)
+        if 'transforms' not in source:
+            write = partial(write, filesystem._StorageWriterTransforms())
+        monkeypatch.setattr(WRITER, '_write_item', write)
 
 
 @pytest.fixture
@@ -93,10 +106,6 @@ def as_fsdp2_wrote_it(state, tp):
     ids=str,
 )
 def test_each_rank_gets_its_own_rows(saved_in, loaded_in, folder):
-    asked = 'serialization_format' in inspect.signature(filesystem._write_item).parameters
-    if asked and hasattr(WRITER, '_write_item'):
-        if 'serialization_format' not in inspect.getsource(WRITER):
-            pytest.skip('this release cannot write checkpoints with this torch')
     tp, kind = saved_in
     state, _ = build(tp, is_fsdp2=kind != 'plain')
     if kind == 'old fsdp2':
