@@ -38,6 +38,8 @@ def own_tokens(lengths, cp):
 def make_model(cp, is_fused):
     if is_fused and not HAVE_TE:
         pytest.skip('needs Transformer Engine')
+    if is_fused and package_info.MINOR < 13:
+        pytest.skip('this release cannot call the fused kernel of a released Transformer Engine')
     if cp > 1 and not hasattr(GPTModel, '_preprocess'):
         pytest.skip('this release raises for mRoPE at CP>1')
     Utils.initialize_model_parallel(1, 1, context_parallel_size=cp)
@@ -57,7 +59,7 @@ def make_model(cp, is_fused):
     config.apply_rope_fusion = is_fused
     spec = gpt_layer_specs.get_gpt_layer_local_spec()
     spec.submodules.self_attention.submodules.core_attention = KeepsTheQuery
-    return GPTModel(config, spec, 8, 32, position_embedding_type='mrope').cuda()
+    return GPTModel(config, spec, 8, 32, post_process=False, position_embedding_type='mrope').cuda()
 
 
 def make_packing(lengths):
