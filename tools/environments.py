@@ -137,6 +137,8 @@ AHEAD: dict[str, dict[Releases, tuple[str, ...]]] = {
         Releases("0.17", fixed_in="0.21"): ("nvidia-resiliency-ext==0.6.0",),
         Releases("0.21"): ("nvidia-resiliency-ext==0.7.1",),
     },
+    # That release does not find the kernel in a later one.
+    "fused-rope": {Releases("0.12", fixed_in="0.13"): ("transformer-engine==2.2.0",)},
     "mamba-uneven-stages": {Releases("0.8", fixed_in="0.13"): ("transformer-engine==2.8.0",)},
     "muon-gated-qkv": {
         Releases("0.16", fixed_in="0.19"): ("emerging-optimizers==0.3.0", "absl-py==2.3.1")
@@ -168,12 +170,12 @@ def torch_for(row: Release, fix: Fix | None = None) -> str:
 def setup_for(row: Release, fix: Fix | None = None) -> Setup:
     own = () if row.project == "torch" else (str(row),)
     setup = Setup(BASES[torch_for(row, fix)], (*own, *row.beside))
-    if fix and fix.only_with == "transformer-engine":
-        te = "2.8.0" if row.torch == "2.8.0" else TE_FOR_TORCH[row.torch]  # as old ones need it
-        return setup.beside(f"transformer-engine=={te}")
     for releases, packages in AHEAD.get(fix.id if fix else "", {}).items():
         if releases.include(row.version):
             setup = setup.beside(*packages)
+    if fix and fix.only_with == "transformer-engine":
+        te = "2.8.0" if row.torch == "2.8.0" else TE_FOR_TORCH[row.torch]  # as old ones need it
+        return setup.beside(f"transformer-engine=={te}")
     return setup
 
 

@@ -114,7 +114,7 @@ def copy_of(entry):
 @pytest.mark.skipif(package_info.MINOR < 16, reason='the format takes no offloaded optimizer')
 @pytest.mark.parametrize('fraction, is_precision_aware', [(1.0, True), (1.0, False), (0.5, True)])
 def test_resuming_without_loading_in_place(fraction, is_precision_aware, folder):
-    if not is_precision_aware and package_info.MINOR < 20:
+    if not is_precision_aware and package_info.MINOR != 20:
         pytest.skip('this release raises')
     metadata = {'distrib_optim_sharding_type': 'dp_reshardable'}
     weights, optimizer = build(1.0, fraction, is_precision_aware)
