@@ -137,8 +137,6 @@ AHEAD: dict[str, dict[Releases, tuple[str, ...]]] = {
         Releases("0.17", fixed_in="0.21"): ("nvidia-resiliency-ext==0.6.0",),
         Releases("0.21"): ("nvidia-resiliency-ext==0.7.1",),
     },
-    # That release does not find the kernel in a later one.
-    "fused-rope": {Releases("0.12", fixed_in="0.13"): ("transformer-engine==2.2.0",)},
     "mamba-uneven-stages": {Releases("0.8", fixed_in="0.13"): ("transformer-engine==2.8.0",)},
     "muon-gated-qkv": {
         Releases("0.16", fixed_in="0.19"): ("emerging-optimizers==0.3.0", "absl-py==2.3.1")
@@ -244,3 +242,8 @@ def uv(*arguments: Any) -> None:
 
 def _folder(name: str, contents: str) -> Path:
     return ENVS / f"{name}-{hashlib.sha256(contents.encode()).hexdigest()[:8]}"
+
+
+def can_test(fix: Fix, row: Release) -> bool:
+    """0.12 finds no fused RoPE kernel in a Transformer Engine that has a stand-in for it."""
+    return "old" not in row.marks and (fix.id, str(row)) != ("fused-rope", "megatron-core==0.12.3")

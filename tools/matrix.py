@@ -15,7 +15,7 @@ from mcore_fixes import verify
 
 from . import results, selection
 from .check_patches import prove, run_tests
-from .environments import is_affected
+from .environments import can_test, is_affected
 from .selection import Batch
 
 NOT_RUN = "not run"
@@ -43,8 +43,8 @@ def measure(batch: Batch, with_tests: bool, with_patches: bool) -> Iterator[str]
     """Record each cell that is as declared, and yield what is not."""
     rows, problems = verdicts(batch)
     yield from problems
-    can_test = with_tests and "old" not in batch.release.marks
-    tested = [fix for fix in batch.fixes if can_test and rows.get(fix.id, {}).get("with_fix")]
+    testable = [fix for fix in batch.fixes if with_tests and can_test(fix, batch.release)]
+    tested = [fix for fix in testable if rows.get(fix.id, {}).get("with_fix")]
     outcomes = run_tests(batch.setup, tested) if tested else {}
     for fix in batch.fixes:
         cell = {"verdict": rows.get(fix.id, {}).get("verdict", NOT_RUN), "torch": batch.torch}

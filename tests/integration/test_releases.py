@@ -5,7 +5,16 @@ import pytest
 from mcore_fixes.engine import registry
 from mcore_fixes.releases import TESTED
 from tools import check_patches, matrix, selection
-from tools.environments import BASES, TE_FOR_TORCH, Setup, is_affected, release, setup_for, setup_of
+from tools.environments import (
+    BASES,
+    TE_FOR_TORCH,
+    Setup,
+    can_test,
+    is_affected,
+    release,
+    setup_for,
+    setup_of,
+)
 
 BEYOND = pytest.mark.beyond_ci
 FOR_CI = selection.for_ci()
@@ -35,7 +44,7 @@ def the_rest():
     for batch in EVERY:
         fixes = [f for f in batch.fixes if is_affected(f, batch.release)]
         fixes = [f for f in fixes if (str(batch), f) not in in_ci]
-        if fixes and "old" not in batch.release.marks:
+        if fixes := [f for f in fixes if can_test(f, batch.release)]:
             yield selection.Batch(batch.release, fixes)
 
 
