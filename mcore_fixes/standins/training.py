@@ -21,6 +21,7 @@ def install() -> None:
     c10d = dist.distributed_c10d
     dist.isend = c10d.isend = _detached(dist.isend)
     dist.all_reduce = _with_average(dist.all_reduce)
+    dist.reduce_scatter_tensor = _scattering_the_average(dist.reduce_scatter_tensor)
     dist.all_to_all_single = _with_lists(dist.all_to_all_single)
     dist.all_gather, dist.reduce_scatter = _unequal_all_gather(dist.all_gather), _reduce_scatter
 
@@ -45,6 +46,24 @@ def _with_average(all_reduce: Function) -> Function:
         if op == dist.ReduceOp.AVG:
             tensor, op = tensor.div_(dist.get_world_size(group)), dist.ReduceOp.SUM
         return all_reduce(tensor, op, group, **kwargs)
+
+    return averaging
+
+
+def _scattering_the_average(reduce_scatter: Function) -> Function:
+    """Asked for the average, gloo's gives the sum."""
+
+    def averaging(
+        output: Tensor,
+        input: Tensor,
+        op: object = dist.ReduceOp.SUM,
+        group: dist.ProcessGroup | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if op == dist.ReduceOp.AVG:
+            input, op = input / dist.get_world_size(group), dist.ReduceOp.SUM
+        return reduce_scatter(output, input, op, group, *args, **kwargs)
 
     return averaging
 
