@@ -16,4 +16,8 @@ if _settings.is_set(_settings.RECORD):
     from .record.wrappers import TARGETS as _RECORDING
 
     _own_targets += _RECORDING
+if _settings.is_set(_settings.COMPARABLE):
+    from .record import same_start as _same_start
+
+    _own_targets += _same_start.start()
 _hooks.install(_find_fixes(), _own_targets)

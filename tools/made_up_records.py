@@ -4,43 +4,49 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import random
-import struct
+import zlib
 from pathlib import Path
-from typing import Any, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
+
+import numpy as np
 
 from mcore_fixes.record import files
-from mcore_fixes.record.files import Header, Shard
+from mcore_fixes.record.files import BUCKETS, GRADIENT, UPDATE, WEIGHT, Header, Record, Shard
+
+if TYPE_CHECKING:
+    from mcore_fixes.record.files import Array
 
 
 class Held(NamedTuple):
-    """A shard, with its three sketches."""
+    """All of a shard, with its three sketches."""
 
     shard: Shard
-    weights: Sequence[float]
-    gradient: Sequence[float]
-    update: Sequence[float]
+    weights: Array
+    gradient: Array
+    update: Array
 
 
-def unit_vector(seed: str, length: int) -> list[float]:
-    chance = random.Random(seed)
-    values = [chance.gauss(0, 1) for _ in range(length)]
-    norm = math.hypot(*values)
-    return [value / norm for value in values]
+def unit_vector(seed: str, length: int) -> Array:
+    values = np.random.RandomState(zlib.crc32(seed.encode())).standard_normal(length)
+    return values / np.linalg.norm(values)
 
 
-def replicated(name: str, rank: int = 0, step: int = 1, **fields: Any) -> Held:
-    """All of a matrix, whose gradient has the norm 1."""
-    shard = Shard(name, files.TRAINABLE, 0, [8, 8], [0, 0], [8, 8], 32, 32, rank, 64, 1, True, True)
-    return Held(
-        shard._replace(**fields),
-        weights=unit_vector(f"weights {name} {step}", files.WEIGHT_BUCKETS),
-        gradient=unit_vector(f"gradient {name} {step}", files.GRADIENT_BUCKETS),
-        update=unit_vector(f"update {name} {step}", files.UPDATE_BUCKETS),
-    )
+def replicated(name: str, step: int = 1, **fields: Any) -> Held:
+    """A matrix whose gradient has the norm 1."""
+    shard = Shard(name, files.TRAINABLE, 0, (8, 8), (0, 0), (8, 8), 32, 32, True)
+    sketches = (unit_vector(f"{what} {name} {step}", count) for what, count in BUCKETS.items())
+    return Held(shard._replace(**fields), *sketches)
 
 
-def make_header(held: Sequence[Held], step: int, **fields: Any) -> Header:
+def make_record(held: Sequence[Held], step: int, entries: Any = (), **fields: Any) -> Record:
+    """`entries` and `fields` take the place of the usual ones."""
+    parts = np.array([(i, 0, math.prod(each.shard.shape)) for i, each in enumerate(held)])
+    sketches = [np.array(column) for column in zip(*(each[1:] for each in held))]
+    squares = np.square(sketches[1]).sum(1)
+    arrays = {f"{GRADIENT}.squares": squares, "loss": np.array([2.5, 1])}
+    for quantity, sketch in zip((WEIGHT, GRADIENT, UPDATE), sketches):
+        arrays.update({f"{quantity}.parts": parts, f"{quantity}.sketch": sketch.astype(np.float32)})
+    arrays.update(batch_of(step), **dict(entries))
     header = Header(
         world_size=1,
         versions={"megatron-core": "0.16.1"},
@@ -53,24 +59,19 @@ def make_header(held: Sequence[Held], step: int, **fields: Any) -> Header:
         rng="",
         was_skipped=False,
         has_loss_scale=False,
-        norm=math.sqrt(sum(each.shard.gradient_squares for each in held)),
+        norm=math.sqrt(squares.sum()),
         lr=0.001,
-        loss=[2.5, 1],
-        batch={"tokens": [1000 + step, 8], "labels": [2000 + step, 8]},
         micro_batch_size=1,
-        routing={},
         unplaced={},
-        shards=[each.shard for each in held],
     )
-    return dataclasses.replace(header, **fields)
+    return Record(dataclasses.replace(header, **fields), tuple(h.shard for h in held), arrays)
 
 
-def pack(held: Sequence[Held]) -> bytes:
-    values = [value for each in held for value in (*each.weights, *each.gradient, *each.update)]
-    return struct.pack(f"<{len(values)}f", *values)
+def batch_of(step: int) -> dict[str, Array]:
+    return {"batch.tokens": np.array([1000 + step, 8]), "batch.labels": np.array([2000 + step, 8])}
 
 
 def write(folder: Path, step: int, rank: int, held: Sequence[Held], **fields: Any) -> Path:
     path = folder / files.name_of(model=0, step=step, rank=rank)
-    files.write(path, make_header(held, step, **fields), pack(held))
+    files.write(path, make_record(held, step, **{"attempt": folder.name, **fields}))
     return path

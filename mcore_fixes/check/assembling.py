@@ -1,60 +1,49 @@
-"""Putting all ranks' shards together into whole tensors, and comparing the copies on the way."""
+"""Putting all ranks' entries together into whole tensors and whole blocks."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Iterable, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, NamedTuple, Sequence
+
+import numpy as np
 
 from ..record import files
-from ..record.files import Header, Shard
-from . import vectors
+from ..record.files import GRADIENT, UPDATE, WEIGHT, Header, Record, Shard
+from .copies import Copies
 from .reading import StepId
-from .result import GRADIENT, WEIGHT
-from .vectors import Vector
 
-_GRADIENT_START = 4 * files.WEIGHT_BUCKETS
-_UPDATE_START = _GRADIENT_START + 4 * files.GRADIENT_BUCKETS
-
-
-class Held(NamedTuple):
-    rank: int
-    shard: Shard
-    sketches: bytes
-
-
-class Copy(NamedTuple):
-    """One copy of a block's weights or gradient, and the ranks that hold it."""
-
-    ranks: list[int]
-    sketch: Vector
-
-
-class Mismatch(NamedTuple):
-    """Two copies that are not the same to the bit."""
-
-    quantity: str
-    bits: int
-    first: Copy
-    other: Copy
+if TYPE_CHECKING:
+    from ..record.files import Array
 
 
 @dataclass
 class Whole:
-    """A whole tensor. A sketch is None if the ranks' shards do not cover it."""
+    """A whole tensor."""
 
     name: str
     role: str
     shape: Sequence[int]
     weight_bits: int
+    gradient_bits: int
     is_in_norm: bool
-    weights: Vector | None
-    gradient: Vector | None
-    update: Vector | None
-    gradient_squares: float
-    mismatches: list[Mismatch]
+    stage: int  # of the pipeline
+    shards: list[int]  # their numbers in `AssembledStep.copies`
+    # By the quantity, if the ranks' shards cover all of it.
+    sketches: dict[str, Array] = field(default_factory=dict)
+    gradient_squares: float = 0
+
+
+class BlockSketch(NamedTuple):
+    """Of one pass of one block, summed over the tokens that get a gradient."""
+
+    tokens: float
+    positions: float  # a sum of hashes
+    sizes: float  # a sum of logarithms
+    weighted: Array
+    waves: Array  # a row for each sharpness
 
 
 @dataclass
@@ -63,139 +52,139 @@ class AssembledStep:
 
     id: StepId
     header: Header  # the first rank's, for what all ranks share
-    tensors: list[Whole]  # in backward order
-    norms: dict[int, float]  # by rank
-    lr: float | None
-    loss: float | None
-    batch: dict[str, Fraction]  # the mean hash, which copies of the tokens on other ranks keep
-    micro_batch_size: int | None
-    dropout: set[float]
-    rngs: list[str]
-    routing: dict[str, Vector]
-    fixes_off: dict[str, bool]
-    unplaced: dict[str, str]  # the reason, by the parameter's name
+    tensors: list[Whole] = field(default_factory=list)  # in backward order
+    copies: dict[str, Copies] = field(default_factory=dict)  # by the quantity
+    blocks: dict[tuple[str, str], BlockSketch] = field(default_factory=dict)  # in forward order
+    # By the block: each expert's tokens. A second row has those of them that get a gradient.
+    routed: dict[str, Array] = field(default_factory=dict)
+    norms: dict[int, float] = field(default_factory=dict)  # by rank
+    lr: float | None = None
+    loss: float | None = None
+    # The mean hash, which copies of the tokens on other ranks keep.
+    batch: dict[str, Fraction] = field(default_factory=dict)
+    micro_batch_size: int | None = None
+    dropout: set[float] = field(default_factory=set)
+    rngs: list[str] = field(default_factory=list)
+    fixes_off: dict[str, bool] = field(default_factory=dict)
+    unplaced: dict[str, str] = field(default_factory=dict)  # the reason, by the parameter's name
+    why_no_blocks: str = ""
 
 
-def assemble(step_id: StepId, ranks: Iterable[tuple[int, Header, bytes]]) -> AssembledStep:
-    held: dict[str, list[Held]] = defaultdict(list)
-    positions: dict[str, tuple[int, int, int]] = {}
-    headers: dict[int, Header] = {}
-    for rank, header, sketches in ranks:
-        for index, shard in enumerate(header.shards):
-            own = sketches[index * files.SHARD_BYTES : (index + 1) * files.SHARD_BYTES]
-            held[shard.name].append(Held(rank, shard, own))
-            position = shard.chunk, header.pipeline_rank, index
-            positions[shard.name] = min(position, positions.get(shard.name, position))
-        header.shards = []
-        headers[rank] = header
-    backward = sorted(held, key=lambda name: (positions[name], name), reverse=True)
-    return _make_step(step_id, headers, [_make_whole(held.pop(name)) for name in backward])
+def assemble(step_id: StepId, ranks: Iterable[tuple[int, Record]]) -> AssembledStep:
+    tensors, blocks = _Tensors(), _Blocks()
+    sums: dict[str, Any] = defaultdict(int)
+    step = None
+    for rank, record in ranks:
+        step = step or AssembledStep(step_id, record.header)
+        _add_header(step, rank, record.header)
+        tensors.add(rank, record)
+        blocks.add(record)
+        for name, array in record.entries.items():
+            if name.startswith(("batch.", "routed.", "loss")):
+                sums[name] += array.astype(object if name.startswith("batch.") else float)
+    assert step is not None
+    step.tensors, step.copies, step.blocks = tensors.finish(), tensors.copies, blocks.finish()
+    _take_sums(step, sums)
+    return step
 
 
-def _make_step(step_id: StepId, by_rank: dict[int, Header], tensors: list[Whole]) -> AssembledStep:
-    headers = list(by_rank.values())
-    loss, weight = vectors.add_up([header.loss for header in headers])
-    batch = {name: vectors.add_up([h.batch[name] for h in headers]) for name in headers[0].batch}
-    routing: dict[str, list[Vector]] = defaultdict(list)
-    fixes_off: dict[str, bool] = defaultdict(bool)
-    for header in headers:
-        for name, counts in header.routing.items():
-            routing[name].append(counts)
-        for fix_id, had_hit in header.fixes_off.items():
-            fixes_off[fix_id] |= had_hit
-    return AssembledStep(
-        id=step_id,
-        header=headers[0],
-        tensors=tensors,
-        norms={rank: header.norm for rank, header in by_rank.items() if header.norm is not None},
-        lr=max((header.lr for header in headers if header.lr is not None), default=None),
-        loss=loss / weight if weight else None,
-        batch={
-            name: Fraction(total) / int(count) for name, (total, count) in batch.items() if count
-        },
-        micro_batch_size=max(header.micro_batch_size or 0 for header in headers) or None,
-        dropout={rate for header in headers for rate in header.dropout},
-        rngs=[header.rng for header in headers],
-        routing={name: vectors.add_up(counts) for name, counts in routing.items()},
-        fixes_off=dict(fixes_off),
-        unplaced={n: why for h in headers for why, names in h.unplaced.items() for n in names},
-    )
+def _add_header(step: AssembledStep, rank: int, header: Header) -> None:
+    if header.norm is not None:
+        step.norms[rank] = header.norm
+    if header.lr is not None:
+        step.lr = max(header.lr, step.lr or 0)
+    step.micro_batch_size = header.micro_batch_size or step.micro_batch_size
+    step.dropout.update(header.dropout)
+    step.rngs.append(header.rng)
+    for fix_id, had_hit in header.fixes_off.items():
+        step.fixes_off[fix_id] = had_hit or step.fixes_off.get(fix_id, False)
+    step.unplaced.update({name: why for why, names in header.unplaced.items() for name in names})
+    step.why_no_blocks = step.why_no_blocks or header.why_no_blocks
 
 
-def _make_whole(held: list[Held]) -> Whole:
-    first = held[0].shard
-    blocks: dict[tuple[int, ...], list[Held]] = defaultdict(list)
-    for each in held:
-        blocks[(*each.shard.offset, *each.shard.shape)].append(each)
-    is_covered = sum(math.prod(b[0].shard.shape) for b in blocks.values()) == math.prod(
-        first.whole_shape
-    )
-    weights, gradients, mismatches = [], [], []
-    for block in blocks.values():
-        weight_copies, gradient_copies = _list_weight_copies(block), _group_owners(block)
-        weights += weight_copies[:1]
-        gradients += gradient_copies[:1]
-        mismatches += _find_mismatch(WEIGHT, first.weight_bits, weight_copies)
-        mismatches += _find_mismatch(GRADIENT, first.gradient_bits, _distinct(gradient_copies))
-    owners = [each for copy in gradients for each in copy]
-    has_gradient = is_covered and len(gradients) == len(blocks)
-    has_update = has_gradient and all(each.shard.has_update for each in owners)
-    has_weights = is_covered and first.weight_bits > 0
-    return Whole(
-        name=first.name,
-        role=first.role,
-        shape=first.whole_shape,
-        weight_bits=first.weight_bits,
-        is_in_norm=first.is_in_norm,
-        weights=vectors.add_up([copy.sketch for copy in weights]) if has_weights else None,
-        gradient=_add_sketches(owners, _GRADIENT_START, _UPDATE_START) if has_gradient else None,
-        update=_add_sketches(owners, _UPDATE_START, files.SHARD_BYTES) if has_update else None,
-        gradient_squares=sum(each.shard.gradient_squares for each in owners),
-        mismatches=mismatches,
-    )
+def _take_sums(step: AssembledStep, sums: dict[str, Any]) -> None:
+    for name, total in sums.items():
+        kind, _, rest = name.partition(".")
+        if kind == "routed":
+            step.routed[rest] = total
+        elif kind == "batch" and total[1]:
+            step.batch[rest] = Fraction(*total)
+        elif kind == "loss" and total[1]:
+            step.loss = float(total[0] / total[1])
 
 
-def _list_weight_copies(block: list[Held]) -> list[Copy]:
-    """The distinct ones. In a right run there is one."""
-    ranks_by_content = defaultdict(list)
-    for each in block:
-        ranks_by_content[each.sketches[:_GRADIENT_START]].append(each.rank)
-    return [Copy(ranks, vectors.unpack(content)) for content, ranks in ranks_by_content.items()]
+class _Tensors:
+    def __init__(self) -> None:
+        self.copies = {quantity: Copies(count) for quantity, count in files.BUCKETS.items()}
+        self._numbers: dict[tuple[object, ...], int] = {}  # by the shard's name and place
+        self._sizes: list[int] = []
+        self._wholes: dict[str, Whole] = {}
+        self._order: dict[str, tuple[int, int, int]] = {}
+        self._tables: dict[tuple[Shard, ...], Array] = {}
+
+    def add(self, rank: int, record: Record) -> None:
+        table = self._tables.get(record.shards)
+        if table is None:
+            table = self._tables[record.shards] = self._make_table(record)
+        for quantity, copies in self.copies.items():
+            index, first_rank, count = record.entries[f"{quantity}.parts"].T
+            shards, sizes, chunks = table[index].T
+            squares = record.entries.get(f"{quantity}.squares", np.zeros(len(index)))
+            sums = np.column_stack([count, squares, record.entries[f"{quantity}.sketch"]])
+            copies.add(rank, shards, sizes, first_rank + (chunks << 32), sums)
+
+    def _make_table(self, record: Record) -> Array:
+        """For each of a rank's shards: its number, its size and its chunk."""
+        rows, stage = [], record.header.pipeline_rank
+        for index, shard in enumerate(record.shards):
+            name, place = shard.name, (shard.name, *shard.offset, *shard.shape)
+            if name not in self._wholes:
+                bits = shard.weight_bits, shard.gradient_bits
+                whole = Whole(
+                    name, shard.role, shard.whole_shape, *bits, shard.is_in_norm, stage, []
+                )
+                self._wholes[name] = whole
+            if place not in self._numbers:
+                self._numbers[place] = len(self._sizes)
+                self._sizes.append(math.prod(shard.shape))
+                self._wholes[name].shards.append(self._numbers[place])
+            position = shard.chunk, stage, index
+            self._order[name] = min(position, self._order.get(name, position))
+            rows.append((self._numbers[place], math.prod(shard.shape), shard.chunk))
+        for copies in self.copies.values():
+            copies.make_room(len(self._sizes))
+        return np.array(rows, np.int64).reshape(-1, 3)
+
+    def finish(self) -> list[Whole]:
+        for whole in self._wholes.values():
+            is_covered = sum(self._sizes[n] for n in whole.shards) == math.prod(whole.shape)
+            for quantity in (WEIGHT, GRADIENT, UPDATE):
+                copies = self.copies[quantity]
+                if is_covered and copies.is_known[whole.shards].all():
+                    whole.sketches[quantity] = copies.sketches[whole.shards].sum(0)
+            whole.gradient_squares = float(self.copies[GRADIENT].squares[whole.shards].sum())
+        names = sorted(self._wholes, key=lambda name: (self._order[name], name), reverse=True)
+        return [self._wholes[name] for name in names]
 
 
-def _group_owners(block: list[Held]) -> list[list[Held]]:
-    """Each group of ranks whose optimizers together own all of the block."""
-    groups = defaultdict(list)
-    for each in block:
-        if each.shard.owned:
-            groups[each.shard.first_rank, each.shard.chunk].append(each)
-    size = math.prod(block[0].shard.shape)
-    return [group for group in groups.values() if sum(h.shard.owned for h in group) == size]
+class _Blocks:
+    def __init__(self) -> None:
+        self._sums: dict[tuple[Any, ...], list[Array]] = {}  # by a stage and its list of blocks
 
+    def add(self, record: Record) -> None:
+        if record.header.blocks:
+            key = record.header.pipeline_rank, *map(tuple, record.header.blocks)
+            arrays = [record.entries[f"blocks.{name}"] for name in ("totals", "weighted", "sketch")]
+            totals = self._sums.setdefault(key, [np.zeros(each.shape) for each in arrays])
+            for total, array in zip(totals, arrays):
+                total += array
 
-def _distinct(groups: list[list[Held]]) -> list[Copy]:
-    if len(groups) < 2:
-        return []
-    by_content: dict[bytes, Copy] = {}
-    for group in groups:
-        content = b"".join(each.sketches[_GRADIENT_START:_UPDATE_START] for each in group)
-        if content not in by_content:
-            by_content[content] = Copy([], _add_sketches(group, _GRADIENT_START, _UPDATE_START))
-        by_content[content].ranks.extend(each.rank for each in group)
-    return list(by_content.values())
-
-
-def _find_mismatch(quantity: str, bits: int, copies: list[Copy]) -> list[Mismatch]:
-    """The copy that is furthest from the first, if there are several."""
-    if len(copies) < 2:
-        return []
-
-    def distance(copy: Copy) -> float:
-        found = math.dist(copy.sketch, copies[0].sketch)
-        return math.inf if math.isnan(found) else found
-
-    return [Mismatch(quantity, bits, copies[0], max(copies[1:], key=distance))]
-
-
-def _add_sketches(owners: list[Held], start: int, end: int) -> Vector:
-    return vectors.add_up_packed([each.sketches[start:end] for each in owners])
+    def finish(self) -> dict[tuple[str, str], BlockSketch]:
+        by_block: dict[tuple[str, str], list[Any]] = {}
+        places: dict[tuple[str, str], tuple[int, int, int]] = {}
+        for (stage, *blocks), arrays in self._sums.items():
+            for index, ((name, which, chunk), totals, *sketches) in enumerate(zip(blocks, *arrays)):
+                places.setdefault((name, which), (chunk, stage, index))
+                by_block.setdefault((name, which), []).append([*totals, *sketches])
+        in_order = sorted(places, key=places.__getitem__)
+        return {key: BlockSketch._make(map(sum, zip(*by_block[key]))) for key in in_order}

@@ -1,116 +1,118 @@
-"""How far rounding alone can move a gradient, and so what counts as a difference.
+"""How far rounding alone can move a block, and so what counts as a difference.
 
-In fp32 two right runs agree closely, and a fixed tolerance works. In 16 bits they do not, and a
-rounded router score sends a token to another expert. But rounding points in a random direction,
-and most bugs scale the gradient. So there a gradient is wrong if its scale is further from 1 than
-its own scatter allows, or if it is many times further off than the model's other gradients.
+The noise starts at what the precision rounds away. From there on it is the largest distance of any
+block that ran earlier and passed. It never comes from the block that is being judged.
 """
 
 from __future__ import annotations
 
 import math
-import statistics
-from typing import Iterable, Sequence
+from typing import Iterable, Iterator, Mapping
 
-from .assembling import AssembledStep
-from .one_run import EXPERT
-from .vectors import Deviation
+from ..record.files import BACKWARD, LOSS, ROUTING
+from .measuring import BlockDistance
+from .names import find_layer
+from .result import JudgedBlock
 
-FP32_TOLERANCES = (1e-3, 1e-2)  # at the first step, and later, when the weights have parted
-# The least error of scale that counts, by the coarser precision of the two runs.
-LEAST_SCALE_ERRORS = {"fp32": 0.05, "tf32": 0.05, "fp16": 0.1, "bf16": 0.1, "fp8": 0.15}
-SCALE_OVER_SCATTER = 1.5
-OUTLIER_OVER_MEDIAN = 6
-ALL_WRONG = 0.8  # a median distance that rounding does not reach at the first step
-# At the first step, if no token is rerouted, rounding usually leaves the median far below this.
-SUSPICIOUS_MEDIANS = {"fp32": 0.05, "tf32": 0.05, "fp16": 0.05, "bf16": 0.05, "fp8": 0.2}
-BLIND_ABOVE = 0.25  # where even this error of scale would pass, the tensor counts as not checked
-FEWEST_TOKENS = 8  # of an expert that is judged in noise; one token can dominate fewer
+MARGIN = 3
+RMS_MARGIN = 4  # since a few tokens can decide that measure
+# How far two right ways to compute one block lie apart, by the coarser precision of the two runs.
+ROUNDINGS = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 2e-3, "bf16": 8e-3, "fp8": 8e-2}
+# How much of a token's error the other tokens have too, by whether a recurrent state passes it on.
+SHARED = {False: 0.2, True: 0.6}
+# How far a token that goes to another expert counts as off, in each of the measures.
+REROUTED_DIRECTION, REROUTED_TYPICAL, REROUTED_SIZE = 0.5, 0.15, 0.75
 
 
 class Noise:
-    """Of one step of two runs."""
+    """Of one step of two runs, as far as their blocks have been judged."""
 
-    def __init__(
-        self, step: AssembledStep, reference: AssembledStep, earlier: Noise | None
-    ) -> None:
-        precisions = step.header.precision, reference.header.precision
-        self.precision = max(precisions, key=list(LEAST_SCALE_ERRORS).index)
-        self.is_first = earlier is None
-        self.tokens = {  # by the router: each expert's, in the run that gave it fewer
-            name: list(map(min, counts, reference.routing[name]))
-            for name, counts in step.routing.items()
-            if len(counts) == len(reference.routing.get(name, ()))
-        }
-        # Moves in and out of an expert cancel like a random walk, so we square the net changes.
-        self.rerouted = {
-            name: math.dist(step.routing[name], reference.routing[name]) ** 2
-            for name in self.tokens
-        }
-        shares = [moved / max(sum(self.tokens[name]), 1) for name, moved in self.rerouted.items()]
-        self.rerouted_share = max(shares, default=0.0)
-        was_exact = earlier is None or earlier.is_exact
-        self.is_exact: bool = self.precision == "fp32" and was_exact and not self._may_reroute(step)
-        self.median = self.experts_median = Deviation(0, 1, 0)
+    def __init__(self, precision: str, have_parted: bool, is_hybrid: bool) -> None:
+        """Rounding counts twice once the weights have parted, and in a recurrent layer's state."""
+        self.rounding = ROUNDINGS[precision] * (1 + have_parted) * (1 + is_hybrid)
+        self.direction = self.typical = self.rounding
+        self.is_hybrid, self.is_fp32 = is_hybrid, precision == "fp32"
+        self.size = self.rounding / 2
+        self.of_loss, self.of_weights = self.size, 0.0
+        self.rerouted_tokens = 0.0  # in all layers so far
+        self.rerouted: dict[str, float] = {}  # the share of the tokens, by the block
+        self.at: dict[str, float] = {}  # by the block: the noise after its backward pass
 
-    def _may_reroute(self, step: AssembledStep) -> bool:
-        """In fp32 rounding reroutes a rare token. More than that is a difference in itself."""
-        if step.header.settings.get("num_experts") and not self.rerouted:
-            return True  # the routing was not seen
-        for tensor in reversed(step.tensors):
-            if self.rerouted.get(tensor.name):
-                return self.rerouted[tensor.name] <= 8 + 1e-3 * sum(self.tokens[tensor.name])
-        return False
+    def judge(
+        self, blocks: Iterable[BlockDistance], drifts: Mapping[str, float], topk: int
+    ) -> Iterator[JudgedBlock]:
+        """`drifts` says by the block how far the two runs' weights have parted in earlier steps."""
+        has_departed = False
+        for block in blocks:
+            if not has_departed:
+                drift = drifts.get(block.name, 0)
+                self._raise_to(MARGIN * drift, MARGIN * drift)
+                self.size = max(self.size, drift)
+            is_router = block.which_pass == ROUTING
+            judged = self._judge_router(block, topk) if is_router else self._judge(block)
+            has_departed |= judged.departs
+            if not has_departed:
+                self._take_up(block)
+            if block.which_pass == BACKWARD:
+                # In a recurrent layer one token's gradient can outweigh all others.
+                is_swayed = self.is_hybrid and not self.is_fp32
+                self.of_weights = max(self.of_weights, self.direction, block.weighted * is_swayed)
+                self.at[block.name] = self.of_weights
+            yield judged
 
-    def measure(self, deviations: dict[str, Deviation]) -> None:
-        """Experts are noisier than the rest, and can be most of a model's tensors."""
-        self.experts_median = _median(d for name, d in deviations.items() if EXPERT.match(name))
-        self.median = _median(d for name, d in deviations.items() if not EXPERT.match(name))
+    def _judge(self, block: BlockDistance) -> JudgedBlock:
+        """It gives whichever measure of direction is nearer to its limit."""
+        tokens = max(block.tokens)
+        direction, typical = self.direction, self.typical
+        # Most of the tokens' errors average out in their mean size. Those that they share do not.
+        size = max(self.size, SHARED[self.is_hybrid] * typical)
+        if self.is_hybrid or block.which_pass == BACKWARD:
+            typical = max(typical, direction / 2)  # one token's error spreads over its sequence
+        if block.which_pass == BACKWARD:
+            # A layer rounds twice as often there. And what it adds to a larger gradient is rounded
+            # as coarsely as their sum.
+            floor = self.rounding * max(2, 1 / block.gain) if find_layer(block.name) else 0
+            direction, typical = max(direction, floor), max(typical, floor)
+            # The router's own gradient can make a rerouted token's several times as long.
+            size = max(size, 2 * REROUTED_SIZE * math.sqrt(self.rerouted_tokens) / tokens)
+        measures = [(block.direction, RMS_MARGIN * direction), (block.typical, MARGIN * typical)]
+        if (block.name, block.which_pass) == (LOSS, BACKWARD):  # these are the tokens' weights
+            measures.append((block.weighted, MARGIN * self.typical))
+        distance, allowed = max(measures, key=lambda pair: pair[0] / pair[1])
+        allowed_size = MARGIN * max(size, direction / math.sqrt(tokens))
+        if self.is_hybrid and block.which_pass == BACKWARD:
+            allowed, allowed_size = 2 * allowed, 2 * allowed_size
+        scale = math.exp(block.size)
+        return JudgedBlock(block.name, block.which_pass, distance, allowed, scale, allowed_size)
 
-    @property
-    def is_suspicious(self) -> bool:
-        is_high = self.median.distance > SUSPICIOUS_MEDIANS[self.precision]
-        return self.is_first and is_high and not self.rerouted_share
+    def _judge_router(self, block: BlockDistance, topk: int) -> JudgedBlock:
+        """Each of a token's choices flips about as often as its scores are off."""
+        tokens = max(block.tokens)
+        expected = tokens * max([topk * self.typical, *self.rerouted.values()])
+        allowed = (MARGIN * (expected + math.sqrt(expected)) + 1.5) / tokens
+        return JudgedBlock(block.name, ROUTING, block.changed, allowed, 1, 0)
 
-    def is_wrong(self, name: str, found: Deviation) -> bool:
-        if self.is_exact:
-            return found.distance > FP32_TOLERANCES[not self.is_first]
-        if abs(found.scale - 1) > self.allowed_scale_error(name, found):
-            return True
-        allowed = 3 * max(LEAST_SCALE_ERRORS[self.precision], self._from_rerouting(name))
-        if self.is_first and self.median.distance > ALL_WRONG:
-            return found.distance > max(allowed, ALL_WRONG)
-        return found.distance > max(allowed, OUTLIER_OVER_MEDIAN * self._usual(name).distance)
+    def _take_up(self, block: BlockDistance) -> None:
+        if block.which_pass == ROUTING:
+            self.rerouted[block.name] = block.changed
+            self.add_rerouting(block.changed, max(block.tokens))
+        else:
+            # The rounding of a larger gradient blurs what a block adds, but harms no later block.
+            blur = self.rounding / 2 / block.gain if block.which_pass == BACKWARD else 0
+            self._raise_to(
+                *(math.sqrt(max(d**2 - blur**2, 0)) for d in (block.direction, block.typical))
+            )
+            self.size = max(self.size, abs(block.size))
+        if block.which_pass != BACKWARD:
+            self.of_loss = max(self.rounding / 2, self.direction / math.sqrt(max(block.tokens)))
 
-    def hides(self, name: str, found: Deviation) -> bool:
-        return not self.is_exact and self.allowed_scale_error(name, found) > BLIND_ABOVE
+    def add_rerouting(self, share: float, tokens: float) -> None:
+        """A token that has gone to another expert stays off in all later blocks."""
+        self.rerouted_tokens += share * tokens
+        root = math.sqrt(min(self.rerouted_tokens / tokens, 1))
+        self._raise_to(REROUTED_DIRECTION * root, REROUTED_TYPICAL * root)
+        self.size = max(self.size, REROUTED_SIZE * root / math.sqrt(tokens))
 
-    def allowed_scale_error(self, name: str, found: Deviation) -> float:
-        own_scatter = found.scatter / max(found.scale, 1)
-        scatter = max(own_scatter, self._usual(name).scatter, self._from_rerouting(name) / 2)
-        allowed = max(LEAST_SCALE_ERRORS[self.precision], SCALE_OVER_SCATTER * scatter)
-        # The margin doubles after the first step, since the two runs' weights then differ too.
-        # It also doubles if most gradients scatter widely. A few tokens can then carry most of
-        # a gradient, and their rounding changes its scale.
-        is_calm = self.is_first and self.median.scatter <= SUSPICIOUS_MEDIANS[self.precision]
-        return allowed if is_calm else 2 * allowed
-
-    def _usual(self, name: str) -> Deviation:
-        return max(self.median, self.experts_median) if EXPERT.match(name) else self.median
-
-    def _from_rerouting(self, name: str) -> float:
-        """If k of the n tokens behind a gradient change, it moves by about the root of k / n."""
-        expert = EXPERT.match(name)
-        tokens = self.tokens.get(f"{expert[1]}.router.weight", []) if expert else []
-        if not expert or int(expert[2]) >= len(tokens):
-            return math.sqrt(self.rerouted_share)
-        own_tokens = tokens[int(expert[2])]
-        if own_tokens < FEWEST_TOKENS:
-            return math.inf
-        moved = self.rerouted[f"{expert[1]}.router.weight"] / len(tokens)
-        return math.sqrt(max(max(moved, 1) / own_tokens, self.rerouted_share))
-
-
-def _median(deviations: Iterable[Deviation]) -> Deviation:
-    columns: Sequence[Sequence[float]] = list(zip(*deviations))
-    return Deviation(*map(statistics.median, columns)) if columns else Deviation(0, 1, 0)
+    def _raise_to(self, direction: float, typical: float) -> None:
+        self.typical = max(self.typical, typical)
+        self.direction = max(self.direction, direction, typical)

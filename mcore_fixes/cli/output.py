@@ -11,8 +11,9 @@ WIDTH = 100
 
 def say(text: object = "") -> None:
     """A reader that has gone, as `head` does, changes neither the work nor the exit status."""
+    encoding = sys.stdout.encoding or "utf-8"
     try:
-        print(text, flush=True)
+        print(str(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Collection
 
 DISABLE = "MCORE_FIXES_DISABLE"
@@ -13,7 +14,9 @@ STRICT = "MCORE_FIXES_STRICT"
 CHECK_RANKS = "MCORE_FIXES_CHECK_RANKS"
 RECORD = "MCORE_FIXES_RECORD"
 RECORD_STEPS = "MCORE_FIXES_RECORD_STEPS"
+COMPARABLE = "MCORE_FIXES_COMPARABLE"
 ALL = "all"
+EVERY = re.compile(r"every[ :=-]*([1-9]\d*)( steps)?", re.IGNORECASE)
 MOST_STEPS = 10_000  # in one range of steps to record
 
 
@@ -21,17 +24,21 @@ def is_set(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def read_steps_to_record() -> set[int]:
-    """Empty for the default."""
+def read_steps_to_record() -> tuple[set[int], int]:
+    """The steps that are named, and the N of "every N". Neither is given for the default."""
+    text = os.environ.get(RECORD_STEPS, "")
+    every = EVERY.search(text)
     steps: set[int] = set()
-    for item in os.environ.get(RECORD_STEPS, "").replace(",", " ").split():
+    for item in EVERY.sub("", text, count=1).replace(",", " ").split():
         first, _, last = item.partition("-")
         is_range = first.isdecimal() and (last or first).isdecimal() and not item.endswith("-")
         named = range(int(first), int(last or first) + 1) if is_range else range(0)
         if not named or named[0] == 0 or len(named) > MOST_STEPS:
-            raise ValueError(f"{RECORD_STEPS} has {item!r}. Write steps from 1, as in 1,2,50-52.")
+            raise ValueError(
+                f"{RECORD_STEPS} has {item!r}. Write steps from 1, as in 1,2,50-52 or every:1000."
+            )
         steps.update(named)
-    return steps
+    return steps, int(every[1]) if every else 0
 
 
 def normalize_id(typed: str) -> str:

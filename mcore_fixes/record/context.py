@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import os
+import time
+import uuid
 from typing import TYPE_CHECKING, Any, Sequence
 
 import torch
@@ -23,7 +27,35 @@ SIZES = {
     "EP": "expert_model_parallel_size",
     "ETP": "expert_tensor_parallel_size",
 }
-OTHER_SETTINGS = ["clip_grad", "moe_expert_capacity_factor"]  # which `check` itself asks about
+# `check` itself asks about these.
+OTHER_SETTINGS = [
+    "clip_grad",
+    "moe_router_topk",
+    "sequence_parallel",
+    "moe_expert_capacity_factor",
+    "optimizer",
+    "muon_tp_mode",
+]
+JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "RAY_JOB_ID", "TORCHELASTIC_RUN_ID")
+
+
+def name_job() -> str:
+    return next(filter(None, map(os.environ.get, JOB_VARIABLES)), "")
+
+
+@functools.lru_cache(maxsize=None)
+def name_attempt(process: int) -> tuple[str, float]:
+    """A name and a time that all ranks share. The first rank to ask leaves them in torch's store.
+
+    That is no collective: no rank waits for another.
+    """
+    key = f"mcore-fixes/attempt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    value = f"{uuid.uuid4().hex[:12]} {time.time()}"
+    if torch.distributed.get_backend() != "fake":  # whose store keeps nothing
+        store = torch.distributed.distributed_c10d._get_default_store()
+        value = store.compare_set(key, "", value).decode()
+    name, started = value.split()
+    return name, float(started)
 
 
 def read_layout(config: TransformerConfig) -> dict[str, int]:
@@ -86,11 +118,19 @@ def read_precision(chunks: Sequence[Module], autocast: torch.dtype | None) -> st
         return "bf16"
     if torch.float16 in dtypes:
         return "fp16"
-    # Transformer Engine's fp32 GEMMs take TF32, whatever torch is told.
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return "fp32"
+    # Otherwise Transformer Engine's fp32 GEMMs take TF32, whatever torch is told.
     is_on_gpu = any(parameter.device.type == "cuda" for parameter in parameters)
-    if torch.backends.cuda.matmul.allow_tf32 or (is_on_gpu and _has_te_linear(chunks)):
-        return "tf32"
-    return "fp32"
+    return "tf32" if _allows_tf32() or (is_on_gpu and _has_te_linear(chunks)) else "fp32"
+
+
+def _allows_tf32() -> bool:
+    """Once a program has set `fp32_precision`, which torch 2.9 added, `allow_tf32` raises."""
+    matmul = torch.backends.cuda.matmul
+    if hasattr(torch.backends, "fp32_precision"):
+        return bool(matmul.fp32_precision == "tf32")
+    return bool(matmul.allow_tf32)
 
 
 def read_dropout(chunks: Sequence[Module]) -> list[float]:
@@ -103,7 +143,13 @@ def read_dropout(chunks: Sequence[Module]) -> list[float]:
 
 
 def digest_rng() -> str:
-    return hashlib.sha256(bytes(torch.cuda.get_rng_state().tolist())).hexdigest()[:16]
+    """Under tensor parallelism, dropout draws from the generators of Megatron's tracker."""
+    from megatron.core.tensor_parallel import get_cuda_rng_tracker
+
+    digest = hashlib.sha256()
+    for state in [torch.cuda.get_rng_state(), *get_cuda_rng_tracker().get_states().values()]:
+        digest.update(bytes((state if torch.is_tensor(state) else state.get_state()).tolist()))
+    return digest.hexdigest()[:16]
 
 
 def find_fixes_off() -> dict[str, bool]:

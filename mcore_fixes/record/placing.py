@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
 from typing import Any, Iterator, NamedTuple
 
 import torch
@@ -26,8 +25,7 @@ class Piece(NamedTuple):
     """A parameter is one piece, or several if its parts lie apart, as SwiGLU's halves do."""
 
     name: str
-    tensor: Tensor
-    start: int  # in the flattened tensor
+    start: int  # in the flattened parameter
     whole_shape: list[int]
     block: Block
 
@@ -37,30 +35,31 @@ class Piece(NamedTuple):
 
 
 class Placement(NamedTuple):
-    pieces: list[Piece]
-    unplaced: dict[str, list[str]]  # the names of the other parameters, by the reason
+    pieces: dict[str, list[Piece]]  # by the name of the parameter or the buffer in the model
+    unplaced: dict[str, str]  # the reason, by the name of each other parameter
 
 
-def place(chunk: Module) -> Placement:
-    pieces: dict[int, list[Piece]] = {}  # by the tensor's id
+def list_tensors(model: Module) -> dict[str, Tensor]:
+    return {**dict(model.named_buffers()), **dict(model.named_parameters())}
+
+
+def place(model: Module) -> Placement:
+    """FSDP changes what a model describes, so it has to be asked before it is sharded."""
+    pieces: dict[str, list[Piece]] = {}
     reason = "the model's sharded_state_dict does not give their place as a plain slice"
-    buffers = Module.buffers(chunk)  # DDP's own `buffers` are those of the gradients
-    tensors = {id(tensor) for tensor in (*chunk.parameters(), *buffers)}
-    if "FullySharded" in type(chunk).__name__:
-        reason = "FSDP is not supported"
+    names = {id(tensor): name for name, tensor in list_tensors(model).items()}
+    if any(getattr(each, "is_gtp_weight_remat", False) for each in model.parameters()):
+        reason = "under GTP weight sharding it would take a collective to find their place"
     else:
         try:
-            for entry in _describe(chunk.get_submodule("module"), prefix=""):
+            for entry in _describe(model, prefix=""):
                 is_tensor = isinstance(entry, (ShardedTensor, ShardedTensorFactory))
-                if is_tensor and id(entry.data) in tensors and not pieces.get(id(entry.data)):
-                    pieces[id(entry.data)] = _find_pieces(entry)
+                name = names.get(id(entry.data)) if is_tensor else None
+                if name and name not in pieces and (found := _find_pieces(entry)):
+                    pieces[name] = found
         except Exception as error:
             reason = f"the model's sharded_state_dict raised {describe(error)}"
-    unplaced = defaultdict(list)
-    for name, parameter in chunk.named_parameters():
-        if not pieces.get(id(parameter)):
-            unplaced[reason].append(re.sub(r"^(module\.)+", "", name))
-    return Placement([piece for each in pieces.values() for piece in each], dict(unplaced))
+    return Placement(pieces, {n: reason for n, _ in model.named_parameters() if n not in pieces})
 
 
 def _describe(module: Module, prefix: str) -> Iterator[Any]:
@@ -86,20 +85,24 @@ def _find_pieces(entry: Any) -> list[Piece]:
     if not (tensor.is_floating_point() and tensor.is_contiguous()):
         return []
     if isinstance(entry, ShardedTensor):
-        return [_piece(entry, tensor, start=0)]
+        return [_piece(entry, start=0)]
     # A factory splits what it is given. On the meta device that costs no memory.
     stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     parts = list(nested_values([entry.build_fn(entry.key, stand_in, entry.replica_id, None)]))
-    if all(_is_slice_of(stand_in, part.data) for part in parts):
-        return [_piece(part, tensor, part.data.storage_offset()) for part in parts]
-    return []
+    if not all(_is_slice_of(stand_in, part.data) for part in parts):
+        return []
+    # An adapter that serves all of a rank's experts is saved once for each. We take the first.
+    by_start: dict[int, Any] = {}
+    for part in parts:
+        by_start.setdefault(part.data.storage_offset(), part)
+    return [_piece(part, start) for start, part in by_start.items()]
 
 
 def _is_slice_of(whole: Tensor, part: Tensor) -> bool:
     return (part is whole or part._base is whole) and part.is_contiguous()
 
 
-def _piece(shard: Any, tensor: Tensor, start: int) -> Piece:
+def _piece(shard: Any, start: int) -> Piece:
     """A checkpoint stacks layers and experts along leading axes. We give each a name instead."""
     name, stacked = shard.key, shard.prepend_axis_num
     for index in shard.global_offset[:stacked]:
@@ -109,4 +112,4 @@ def _piece(shard: Any, tensor: Tensor, start: int) -> Piece:
     name = name.replace("experts.experts.", "experts.")
     offset, shape = list(shard.global_offset[stacked:]), list(shard.local_shape)
     block = Block(name_in_any_spec(name), offset or [0], shape or [1])
-    return Piece(name, tensor, start, list(shard.global_shape[stacked:]) or [1], block)
+    return Piece(name, start, list(shard.global_shape[stacked:]) or [1], block)

@@ -1,16 +1,16 @@
-"""The wrappers that record a job. They only read, and their errors only end the recording."""
+"""The wrappers that record a job. They import torch only once they run."""
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
-from ..engine import settings
-from ..engine.log import describe, warn_once
 from ..fix import Function, Target
 from ..fixes import _optimizers
-from ..fixes._calls import Arguments, parameter_names
+from ..fixes._calls import Arguments, during, parameter_names
 from ..fixes._upstream import OPTIMIZER, SCHEDULES
+from . import guard
+from .guard import looking
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -18,144 +18,135 @@ if TYPE_CHECKING:
     from megatron.core.optimizer import MegatronOptimizer
 
     from .forwards import Forwards
+    from .recorder import Recorder
 
-_has_failed = False
-_is_stepping = False  # a chain of optimizers may call the `step` of its parts
-_running: list[Forwards] = []  # those of the chunk whose forward pass is being recorded
-
-
-@contextmanager
-def _stopping_on_error() -> Iterator[None]:
-    global _has_failed
-    try:
-        yield
-    except Exception as error:
-        _has_failed = True
-        message = (
-            f"{settings.RECORD}: recording has stopped, and the job goes on. {describe(error)}"
-        )
-        warn_once(message, key=_stopping_on_error)
-
-
-def _may_look() -> bool:
-    """Inside a compiled or captured graph, our work would change the graph."""
-    import torch
-
-    if _has_failed or torch.compiler.is_compiling():
-        return False
-    return not torch.cuda.is_current_stream_capturing()
-
-
-def _find_wanted_forwards(chunk: Module) -> Forwards | None:
-    import torch
-
-    from . import recorder
-
-    forwards = recorder.forwards_of(chunk)
-    return forwards if forwards.is_wanted and torch.is_grad_enabled() else None
+IN_A_GRAPH = (
+    "The optimizer's step is captured in a CUDA graph. Record without --optimizer-cuda-graph."
+)
+# A chain of optimizers may call the `step` of its parts.
+_is_stepping = ContextVar("is_stepping", default=False)
 
 
 def wrap_get_optimizer(original: Function) -> Function:
     def get_megatron_optimizer(*args: Any, **kwargs: Any) -> Any:
         optimizer = original(*args, **kwargs)
-        with _stopping_on_error():
-            from . import recorder
-
-            chunks = Arguments(["config", "model_chunks"], args, kwargs).get("model_chunks")
-            recorder.note_chunks(optimizer, chunks)
+        _note_chunks(optimizer, Arguments(["config", "model_chunks"], args, kwargs))
         return optimizer
 
     return get_megatron_optimizer
 
 
+@looking
+def _note_chunks(optimizer: MegatronOptimizer, arguments: Arguments) -> None:
+    from . import recorder
+
+    recorder.note_chunks(optimizer, arguments.get("model_chunks"))
+
+
+def wrap_fsdp_init(original: Function) -> Function:
+    names = parameter_names(original)
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        _place_before_sharding(Arguments(names, args, kwargs).get("module"))
+        original(*args, **kwargs)
+
+    return __init__
+
+
+@looking
+def _place_before_sharding(model: Module) -> None:
+    from . import parameters, placing
+
+    vars(model)[parameters.UNSHARDED] = placing.place(model)
+
+
 def wrap_step(original: Function) -> Function:
     def step(self: MegatronOptimizer, *args: Any, **kwargs: Any) -> Any:
-        global _is_stepping
-        model = None
-        if not _is_stepping and _may_look():
-            with _stopping_on_error():
-                from . import recorder
+        import torch
 
-                model = recorder.recorder_of(self)
+        if _is_stepping.get():
+            return original(self, *args, **kwargs)
+        if torch.cuda.is_current_stream_capturing():
+            guard.stop(IN_A_GRAPH)
+        model = _find_recorder(self)
         if model is None or model.is_done:
             return original(self, *args, **kwargs)
-
         _optimizers.do_what_is_due()  # which the step would do first
-        with _stopping_on_error():
-            model.before_step(self)
-        _is_stepping = True
-        try:
+        looking(model.before_step)(self)
+        with during(_is_stepping, True):
             result = original(self, *args, **kwargs)
-        finally:
-            _is_stepping = False
-        with _stopping_on_error():
-            model.after_step(self, result)
+        looking(model.after_step)(self, result)
         return result
 
     return step
 
 
+@looking
+def _find_recorder(optimizer: MegatronOptimizer) -> Recorder:
+    from . import recorder
+
+    return recorder.recorder_of(optimizer)
+
+
 def wrap_forward(original: Function) -> Function:
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        forwards = None
-        if _may_look():
-            with _stopping_on_error():
-                forwards = _find_wanted_forwards(self)
-                if forwards:
-                    forwards.add_batch(self, args, kwargs)
-        if forwards is None:
-            return original(self, *args, **kwargs)
-        _running.append(forwards)
-        try:
-            return original(self, *args, **kwargs)
-        finally:
-            _running.pop()
+        import torch
+
+        forwards = _find_forwards(self) if torch.is_grad_enabled() else None
+        output = original(self, *args, **kwargs)
+        if forwards:
+            looking(forwards.add_call)(self, args, kwargs, output)
+        return output
 
     return forward
 
 
-def wrap_router(original: Function) -> Function:
-    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        outputs = original(self, *args, **kwargs)
-        if _may_look() and _running:
-            with _stopping_on_error():
-                _running[-1].add_routing(self, routing_map=outputs[1])
-        return outputs
+@looking
+def _find_forwards(chunk: Module) -> Forwards | None:
+    from . import recorder
 
-    return forward
+    return recorder.forwards_of(chunk)
 
 
 def wrap_loss(original: Function) -> Function:
     names = parameter_names(original)
 
     def forward_step_calc_loss(*args: Any, **kwargs: Any) -> Any:
+        import torch
+
         outputs = original(*args, **kwargs)
-        if _may_look():
-            with _stopping_on_error():
-                _note_loss(Arguments(names, args, kwargs), outputs)
+        if torch.is_grad_enabled():
+            _note_loss(Arguments(names, args, kwargs), outputs)
         return outputs
 
     return forward_step_calc_loss
 
 
+@looking
 def _note_loss(arguments: Arguments, outputs: tuple[Any, Any]) -> None:
     import torch
 
+    from . import recorder
+
     chunk, (loss, tokens) = arguments.get("model"), outputs
     is_loss = torch.is_tensor(loss) and loss.numel() == 1  # other stages return activations
-    forwards = _find_wanted_forwards(chunk) if isinstance(chunk, torch.nn.Module) else None
-    if forwards and is_loss:
+    forwards = recorder.find_forwards(chunk) if is_loss else None
+    if forwards:
         is_per_token = arguments.get("config").calculate_per_token_loss
         forwards.add_loss(loss, tokens, is_per_token, arguments.get("num_microbatches"))
 
 
+DISTRIBUTED = "megatron.core.distributed"
 OPTIMIZERS = ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer")
+FSDP_CLASSES = (
+    "torch_fully_sharded_data_parallel:TorchFullyShardedDataParallel",
+    "fsdp.mcore_fsdp_adapter:FullyShardedDataParallel",
+    "fsdp.mcore_adapter_v1:FullyShardedDataParallelV1",  # from 0.21
+)
 TARGETS = [
     Target(wrap_get_optimizer, "megatron.core.optimizer:get_megatron_optimizer()"),
     *(Target(wrap_step, f"{OPTIMIZER}:{name}.step(self)") for name in OPTIMIZERS),
-    Target(
-        wrap_forward, "megatron.core.distributed.data_parallel_base:_BaseDataParallel.forward()"
-    ),
-    Target(wrap_router, "megatron.core.transformer.moe.router:TopKRouter.forward(self)"),
+    *(Target(wrap_fsdp_init, f"{DISTRIBUTED}.{name}.__init__(self)") for name in FSDP_CLASSES),
+    Target(wrap_forward, f"{DISTRIBUTED}.data_parallel_base:_BaseDataParallel.forward()"),
     Target(wrap_loss, f"{SCHEDULES}:forward_step_calc_loss(model)"),
 ]

@@ -184,6 +184,6 @@ def test_check_places_the_adapters_of_bridges_lora(tmp_path):
     tuned = Run(str(tmp_path / "tuned"), load=first.folder, tp=2, lora=True)
     BRIDGE.run(first, tuned, **RECORDING)
     assert check(tuned.folder) == (0, set())
-    header, _ = files.read(tmp_path / "tuned-records" / files.name_of(0, 2, 0))
-    trained = [shard.name for shard in header.shards if shard.gradient_squares]
+    shards = files.read(tmp_path / "tuned-records" / files.name_of(0, 2, 0)).shards
+    trained = [shard.name for shard in shards if shard.role == files.TRAINABLE]
     assert len(trained) == 8 and all(".adapter." in name for name in trained)
