@@ -4,30 +4,24 @@ from __future__ import annotations
 
 import json
 import math
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from mcore_fixes.record import files
 
 from . import made_up_records as records
+from . import timed_steps
 from .environments import ROOT, Setup, setup_of
 
-TENSORS, TP = 300, 8
-SKETCHING = """
-import json, resource, sys, timeit, torch
-from mcore_fixes.record.sketching import Block, sketch
-torch.set_num_threads(1)
-shape, dtype = json.loads(sys.argv[1]), getattr(torch, sys.argv[2])
-tensor = torch.empty(shape, dtype=dtype).normal_()
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-calls = lambda: sketch(Block("w", [0] * len(shape), shape), tensor.view(-1)), tensor.norm
-ours, norm = (min(timeit.repeat(call, number=1, repeat=3)) for call in calls)
-after = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print([ours / norm, 1e3 * ours, (after - before) / 1024])
-"""
+TENSORS, TP, LAYERS, RANKS = 300, 8, 8, 10_240
+EXPERT_TENSORS = 20_000
+ROUNDS = 5
 CHECKING = """
 import resource, sys, time
 from mcore_fixes.cli import main
@@ -40,41 +34,59 @@ print([time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_
 def write_job(folder: Path, ranks: int) -> None:
     """Two steps at TP=8, where the distributed optimizer gives each rank a part of each shard."""
     replicas = ranks // TP
-    fields = {"world_size": ranks, "layout": {"TP": TP, "DP": replicas}}
-    for step in (1, 2):
-        held = [records.replicated(f"decoder.layers.{n}.weight", step=step) for n in range(TENSORS)]
-        sketches = records.pack(held)
-        for rank in range(ranks):
-            place: dict[str, Any] = {
-                "whole_shape": [TP * replicas, 8],
-                "shape": [replicas, 8],
-                "owned": 8,
-            }
-            place.update(offset=[rank % TP * replicas, 0], first_rank=rank % TP)
-            own = [each._replace(shard=each.shard._replace(**place)) for each in held]
-            header = records.make_header(own, step, norm=math.sqrt(TENSORS * ranks), **fields)
-            files.write(folder / files.name_of(0, step, rank), header, sketches)
+    passes = files.FORWARD, files.BACKWARD
+    blocks = [(f"decoder.layers.{n}.mlp", which, 0) for n in range(2 * LAYERS) for which in passes]
+    entries = {
+        "blocks.totals": np.ones((len(blocks), 3)),
+        "blocks.weighted": np.ones((len(blocks), 64), np.float32),
+        "blocks.sketch": np.ones((len(blocks), len(files.SHARPNESSES), 128), np.float32),
+    }
+    fields = {"world_size": ranks, "layout": {"TP": TP, "DP": replicas}, "blocks": blocks}
+    for step, tp_rank in ((step, rank) for step in (1, 2) for rank in range(TP)):
+        place = {
+            "whole_shape": (ranks, 8),
+            "shape": (replicas, 8),
+            "offset": (tp_rank * replicas, 0),
+        }
+        held = [records.replicated(f"decoder.layers.{n}.w", step, **place) for n in range(TENSORS)]
+        parts = np.array([(index, tp_rank, 8) for index in range(TENSORS)])
+        own = {**entries, "gradient.parts": parts, "update.parts": parts}
+        norm = math.sqrt(TENSORS * ranks)
+        path = records.write(folder, step, tp_rank, held, entries=own, norm=norm, **fields)
+        for rank in range(tp_rank + TP, ranks, TP):  # links, or they would take 7 GB
+            os.link(path, folder / files.name_of(0, step, rank))
+
+
+def print_step_times(setup: Setup) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        plain = setup.environment()
+        recording = {**plain, "MCORE_FIXES_RECORD": folder}
+        variants = {
+            "plain": plain,
+            "recorded": {**recording, "MCORE_FIXES_RECORD_STEPS": "1-100"},
+            "between recorded ones": {**recording, "MCORE_FIXES_RECORD_STEPS": "every:1000"},
+        }
+        command = [str(setup.base.interpreter()), "-m", "tools.timed_steps", "SmolLM2"]
+        steps = timed_steps.take_turns(command, variants, ROUNDS)
+        size = next(Path(folder).iterdir()).stat().st_size
+    seconds = statistics.median(each.seconds for each in steps["plain"])
+    print(f"a step of SmolLM2: {seconds:.2f} s, and {size / 1000:.0f} kB of records")
+    for name, own in steps.items():
+        ratio, error = timed_steps.compare_times(own, steps["plain"])
+        megabytes = own[-1].peak_bytes / 2**20
+        print(f"  {name}: {ratio:.2f} +- {error:.2f} of that, and at most {megabytes:.0f} MB")
 
 
 def print_figures(setup: Setup) -> None:
-    for shape, dtype in [
-        ([4096, 4096], "float32"),
-        ([4096, 4096], "bfloat16"),
-        ([131072, 4096], "float32"),
-        ([64, 2**20], "float32"),
-        ([4096], "float32"),
-    ]:
-        output = setup.run("-c", SKETCHING, json.dumps(shape), dtype).stdout
-        ratio, milliseconds, megabytes = json.loads(output)
-        print(f"{shape} {dtype}: {milliseconds:.1f} ms, {ratio:.1f} norms, {megabytes:.0f} MB more")
-    for ranks in (256, 1024):
-        with tempfile.TemporaryDirectory() as folder:
-            write_job(Path(folder), ranks)
-            size = next(Path(folder).iterdir()).stat().st_size / TENSORS
-            command = [sys.executable, "-c", CHECKING, folder]
-            done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
-        seconds, megabytes = json.loads(done.stdout.splitlines()[-1])
-        print(f"check of {ranks} ranks: {seconds:.1f} s, {megabytes:.0f} MB; {size:.0f} B a shard")
+    print_step_times(setup)
+    done = setup.run("-m", "tools.counted_operations", EXPERT_TENSORS)
+    print(f"recording {EXPERT_TENSORS} expert tensors:", done.stdout.splitlines()[-1], "operations")
+    with tempfile.TemporaryDirectory() as folder:
+        write_job(Path(folder), RANKS)
+        command = [sys.executable, "-c", CHECKING, folder]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    seconds, megabytes = json.loads(done.stdout.splitlines()[-1])
+    print(f"check of {RANKS} ranks: {seconds:.0f} s, {megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

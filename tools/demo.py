@@ -7,8 +7,9 @@ from pathlib import Path
 
 from . import sweep
 from .environments import Setup, setup_of
+from .oracle.options import PRETRAINED
 
-FIX, CASE = "aux-loss-scale", "sp+moe+per-token"
+CASE, BUG = "pretrained+tp3+bf16", "mlp-times-1.05"
 
 
 def show(setup: Setup, *arguments: str, folder: Path | None = None) -> int:
@@ -23,8 +24,8 @@ def main() -> int:
     verified = show(setup, "verify", *sys.argv[1:])
     statuses = []
     with tempfile.TemporaryDirectory() as name, sweep.oracle(setup, keep_in=Path(name)) as train:
-        for state, case in [("off", f"{CASE}+off:{FIX}"), ("on", CASE)]:
-            print(f"\nRecording a small MoE model at TP=2 and on one rank, with {FIX} {state}.")
+        for state, case in [("with one MLP 5% too large", f"{CASE}+bug:{BUG}"), ("as it is", CASE)]:
+            print(f"\nRecording {PRETRAINED} in bf16, on one rank and at TP=3 {state}.", flush=True)
             train(case)
             arguments = "check", "run", "--against", "reference"
             statuses.append(show(setup, *arguments, folder=Path(name, case)))

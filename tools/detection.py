@@ -1,14 +1,17 @@
-"""Which bugs `check` finds: `./dev detection [NAME ...]` prints the table of docs/check.md.
+"""Which bugs `check` finds: `./dev detection [NAME ...]` prints the tables of docs/detection.md.
 
-Each case runs with the bug's fix off, and so does its one-rank reference.
+A listed bug's case runs with its fix off, and so does its one-rank reference. With --planted it
+runs the bugs of `oracle.planted` instead, and each of their cases without a bug.
 """
 
 from __future__ import annotations
 
-import sys
+import argparse
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import environments, sweep
+from .oracle.planted import table
 
 USUAL = ("0.16.1", "2.16.1")
 
@@ -64,20 +67,55 @@ def by_setup(names: list[str] | None = None) -> dict[tuple[str, str | None], lis
     return found
 
 
+def describe_miss(verdict: dict[str, Any]) -> str:
+    words = {"agrees": "**missed**", "unclear": "cannot judge"}
+    return words.get(verdict["kind"], f"{verdict['kind']}: {verdict['detail']}")
+
+
 def describe(bug: Bug, verdict: dict[str, Any]) -> str:
-    if verdict["kind"] == "agrees":
-        return "**missed**"
-    if verdict["kind"] == "unclear":
-        return "cannot judge"
     if verdict["kind"] != "differs":
-        return f"{verdict['kind']}: {verdict['detail']}"
+        return describe_miss(verdict)
     kinds = ", ".join(f"`{kind}`" for kind in verdict["findings"])
     return kinds if bug.is_planted or bug.name in verdict["suspects"] else f"{kinds}, fix not named"
 
 
+def locate(verdict: dict[str, Any]) -> str:
+    if verdict["kind"] != "differs":
+        return describe_miss(verdict)
+    kind, quantity, tensor = verdict["first"]
+    what = quantity if kind in ("differs", quantity) else f"{kind}, {quantity}"
+    return f"{what} of `{tensor.replace('decoder.', '')}`" if tensor else str(what)
+
+
+def print_planted(names: list[str], keep_in: Path | None) -> None:
+    version, te = USUAL
+    setup = environments.setup_of("megatron-core", version).beside(f"transformer-engine=={te}")
+    chosen = [each for each in (*table.KNOWN, *table.NEW) if not names or each.name in names]
+    print("| Kind | Bug | Model | First finding |\n| --- | --- | --- | --- |")
+    with sweep.oracle(setup, keep_in=keep_in) as verdict:
+        for bug in chosen:
+            model = ", ".join(filter(None, [bug.model, bug.layout and f"`{bug.layout}`"]))
+            found = locate(verdict(bug.case()))
+            print(f"| {bug.kind} | `{bug.name}` | {model} | {found} |", flush=True)
+        for case in dict.fromkeys(bug.case(has_bug=False) for bug in chosen):
+            print(f"Without a bug, {case}:", verdict(case)["kind"], verdict(case)["detail"])
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--planted", action="store_true")
+    parser.add_argument("--keep-in", type=Path, metavar="DIR", help="for each case's records")
+    arguments = parser.parse_args()
+    if arguments.planted:
+        print_planted(arguments.names, arguments.keep_in)
+    else:
+        print_listed(arguments.names)
+
+
+def print_listed(names: list[str]) -> None:
     print("| Bug | Case | In fp32 | In bf16 |\n| --- | --- | --- | --- |")
-    for (version, te), bugs in by_setup(sys.argv[1:]).items():
+    for (version, te), bugs in by_setup(names).items():
         setup = environments.setup_of("megatron-core", version)
         with sweep.oracle(setup.beside(f"transformer-engine=={te}") if te else setup) as verdict:
             for bug in bugs:

@@ -31,6 +31,7 @@ _TINY = {"hidden_size": 64, "seq_length": 32}
 MODELS = {
     "GPT": case_of("tp+pp").with_(**_TINY),
     "MoE": case_of("sp+pp+ep+etp1+alltoall+expert-bias+z-loss").with_(**_TINY),
+    "SmolLM2": case_of("pretrained+bf16"),
     "one GPU": case_of("bf16+swiglu+rmsnorm+dist-opt+usual-adam").with_(
         num_layers=8,
         hidden_size=1024,

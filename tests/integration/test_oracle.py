@@ -2,11 +2,13 @@
 
 import pytest
 
+from mcore_fixes.check import judge
 from mcore_fixes.engine import registry
 from tools import detection, sweep
 from tools.environments import setup_of
 from tools.oracle.known_cases import LOCAL_SPEC, WITH_TE
 from tools.oracle.options import case_of
+from tools.oracle.planted import table
 
 # CI takes each kind of parallelism and of layer, and a resume in each direction.
 LOCAL_IN_CI = ["vpp+dp+uneven", "sp+etp1", "dp+dist-opt+resume"]
@@ -92,6 +94,44 @@ def test_check_finds_planted_bugs_and_blames_no_fix():
             found = verdict(name)
             assert (found["kind"], found["suspects"]) == ("differs", []), name
         assert "replicas" in found["findings"]
+        for bug, cause in [
+            ("dp+bug:sum-for-mean-over-dp", "All gradients are off by a factor of 2, which is DP"),
+            ("sp+bug:norms-not-summed-over-tp", "Only norms"),
+            ("pp+untied+bug:gradient-halved-between-stages", "Only pipeline stage 0"),
+        ]:
+            assert cause in verdict(bug)["cause"], bug
+        assert verdict("dp+bf16+usual-adam+bug:weights-not-copied-back")["first"][1] == "weight"
+        found = verdict("dp+ep+expert-bias+bug:expert-bias-moves-backwards")
+        assert found["first"][2].endswith("router.expert_bias")
+
+
+@pytest.mark.parametrize("layers, middle", [("+six-layers", 3), pytest.param("", 17, marks=BEYOND)])
+def test_the_pretrained_model_in_bf16(layers, middle, tmp_path):
+    case = f"pretrained{layers}+tp3+bf16"
+    blocks = {
+        "third-of-heads-dropped": f"{middle}.self_attention",
+        "softmax-scale-times-1.1": f"{middle}.self_attention",
+        "mlp-times-1.05": f"{middle}.mlp",
+        "rope-base-10000": "0.self_attention",
+    }
+    with sweep.oracle(setup_for("0.16.1"), keep_in=tmp_path) as verdict:
+        assert verdict(case)["kind"] == "agrees"
+        assert judge(tmp_path / case / "reference").exit_status == 0
+        for bug, block in blocks.items():
+            found = verdict(f"{case}+bug:{bug}")["first"]
+            assert found == ["differs", "forward", f"decoder.layers.{block}"], bug
+
+
+@BEYOND
+def test_nine_in_ten_of_the_planted_bugs_are_found():
+    with sweep.oracle(setup_for(*detection.USUAL)) as verdict:
+        found = [verdict(bug.case())["kind"] == "differs" for bug in table.NEW]
+    assert len(found) >= 40 and sum(found) >= 0.9 * len(found)
+
+
+def test_recording_many_experts_launches_few_operations():
+    done = setup_for("0.16.1").run("-m", "tools.counted_operations", 2000)
+    assert int(done.stdout.split()[-1]) < 5 * 2000  # where 0.3.0 launched 500 for each tensor
 
 
 def test_random_cases_are_seeded_and_none_is_its_own_reference():

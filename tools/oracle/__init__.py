@@ -6,8 +6,10 @@ It needs torch and megatron-core, and on gloo `prepare` has to come first.
 from __future__ import annotations
 
 import importlib
+import shutil
 import tempfile
 import textwrap
+import zlib
 from functools import partial
 from pathlib import Path
 from typing import Callable, NamedTuple
@@ -22,6 +24,8 @@ from .case import Case
 DEADLINE = 120.0
 MOST_NAMED = 3
 LONGEST_ERROR = 300
+# Trained weights, and the references that many cases have in common.
+_SHARED = tempfile.TemporaryDirectory(prefix="mcore-fixes-")
 
 
 class Verdict(NamedTuple):
@@ -33,6 +37,8 @@ class Verdict(NamedTuple):
     findings: frozenset[str] = frozenset()  # their kinds
     suspects: frozenset[str] = frozenset()  # the fixes that `check` names for them
     distances: tuple[float, ...] = ()  # of the gradients from the reference's, over their norms
+    first: tuple[str | None, ...] = ()  # the kind, the quantity and the tensor of the first finding
+    cause: str = ""
 
 
 def prepare(backend: str) -> None:
@@ -47,6 +53,11 @@ def check(case: Case, backend: str = "gloo", keep_in: Path | None = None) -> Ver
     """`keep_in` gets the records, in the folders `run`, `reference` and `resumed`."""
     if backend == "nccl":
         case = case.on_gpus()
+    if case.trained_in:
+        case = _with_trained_weights(case, backend)
+    if case.is_pretrained and backend == "gloo":  # once, for all ranks that are forked
+        text = importlib.import_module(f"{__name__}.text")
+        text.read_pretrained(), text.read_tokens(is_pretrained=True)
     runs = {"run": case, "reference": case.on_one_rank()}
     comparisons = [("run", "reference")]
     if case.resumes:
@@ -55,6 +66,10 @@ def check(case: Case, backend: str = "gloo", keep_in: Path | None = None) -> Ver
     with tempfile.TemporaryDirectory(prefix="mcore-fixes-") as temporary:
         folder, outcomes = keep_in or Path(temporary), []
         for name, each in runs.items():
+            shared = Path(_SHARED.name, str(zlib.crc32(repr(each).encode())))
+            if name == "reference" and shared.exists():
+                shutil.copytree(shared, folder / name, dirs_exist_ok=True)
+                continue
             work = partial(_on_a_rank, each, folder / name, temporary, name == "resumed")
             results = on_ranks(each, work, backend)
             # If one stage refuses, the others break.
@@ -65,6 +80,8 @@ def check(case: Case, backend: str = "gloo", keep_in: Path | None = None) -> Ver
                 return Verdict("refused" if _is_refusal(failure) else "broke", detail)
             if name != "reference":
                 outcomes += [result.content for result in results]
+            elif each.is_pretrained or each.trained_in:
+                shutil.copytree(folder / name, shared)
         judged = [judge(folder / run, folder / reference) for run, reference in comparisons]
     findings = [finding for result in judged for finding in result.findings]
     reasons = [reason for result in judged for reason in result.cannot_judge]
@@ -77,7 +94,22 @@ def check(case: Case, backend: str = "gloo", keep_in: Path | None = None) -> Ver
         findings=frozenset(finding.kind for finding in findings),
         suspects=frozenset(fix_id for finding in findings for fix_id in finding.fixes),
         distances=tuple(judged[0].distances.values()),
+        first=next(((each.kind, each.quantity, each.tensor) for each in findings), ()),
+        cause=next((each.cause for each in findings if each.cause), ""),
     )
+
+
+def _with_trained_weights(case: Case, backend: str) -> Case:
+    """Cases that have the same model share them."""
+    from . import training
+
+    plain = case.on_one_rank().without("bf16").with_(is_packed=False)
+    model = zlib.crc32(repr(sorted(plain.config.items())).encode())
+    path = str(Path(_SHARED.name, f"{model}.pt"))
+    if not Path(path).exists():
+        plain = plain.with_(trained_in=path, micro_batch_size=8, num_microbatches=1)
+        on_ranks(plain, partial(training.train_briefly, plain), backend)
+    return case.with_(trained_in=path)
 
 
 def _is_refusal(result: Result) -> bool:

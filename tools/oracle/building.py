@@ -7,17 +7,20 @@ import dataclasses
 import inspect
 import os
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 from mcore_fixes import projects
+from mcore_fixes.engine import settings
 from mcore_fixes.standins import transformer_engine as te_on_cpu
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
+    TorchFullyShardedDataParallel,
     finalize_model_grads,
 )
 from megatron.core.enums import ModelType
@@ -32,7 +35,7 @@ from megatron.core.transformer import (
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 
-from . import layers, weights
+from . import layers, text, weights
 from .case import CONFIG_DEFAULTS, Case
 
 vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 needs the name even without TE
@@ -52,6 +55,8 @@ class Configs(NamedTuple):
 def make_configs(case: Case) -> Configs:
     """Each config takes those of the case's fields that it has."""
     values = {**CONFIG_DEFAULTS, "pipeline_dtype": torch.float32, **case.config}
+    if case.fsdp == "torch":
+        values["transformer_impl"] = case.transformer_impl
     if values.get("bf16"):
         values.update(params_dtype=torch.bfloat16, pipeline_dtype=torch.bfloat16)
     if values.get("fp16"):
@@ -122,6 +127,7 @@ def _chunk(case: Case, config: TransformerConfig, stage: int | None) -> GPTModel
         post_process=parallel_state.is_pipeline_last_stage(False, stage),
         share_embeddings_and_output_weights=not case.untie_embeddings_and_output_weights,
         position_embedding_type=case.position_embedding_type,
+        rotary_base=case.rotary_base,
         parallel_output=not case.gathers_logits,
         vp_stage=stage,
         **more,
@@ -143,11 +149,23 @@ def _chunk(case: Case, config: TransformerConfig, stage: int | None) -> GPTModel
     return model.cuda()
 
 
+def _find_wrapper(case: Case) -> Any:
+    if case.fsdp and not torch.cuda.is_available():
+        layers.put_meshes_on_the_cpu()
+    if case.fsdp == "megatron":
+        from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+
+        return partial(FullyShardedDataParallel, device=torch.empty(0).cuda().device)
+    return TorchFullyShardedDataParallel if case.fsdp else DistributedDataParallel
+
+
 def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]:
     """This rank's chunks under DDP, and their optimizer."""
     if case.needs_te and projects.folder("transformer-engine") is None:
         raise Refused("this case needs Transformer Engine")
     torch.backends.cuda.matmul.allow_tf32 = case.tf32
+    if case.is_pretrained and not torch.cuda.is_available():
+        layers.multiply_in_fp32()
     config, ddp_config, optimizer_config = make_configs(case)
     if not parallel_state.model_parallel_is_initialized():
         start(config)
@@ -168,11 +186,14 @@ def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]
         except (AssertionError, ValueError) as error:
             raise Refused(error) from error
     for chunk in chunks:
-        weights.seed(chunk, case.seed + case.loads_weights_late)
+        if case.is_pretrained or os.path.exists(case.trained_in):
+            text.load(chunk, case)
+        elif not (case.trained_in or settings.is_set(settings.COMPARABLE)):
+            weights.seed(chunk, case.seed + case.loads_weights_late)
     if config.bf16 or config.fp16:
         chunks = [Float16Module(config, chunk) for chunk in chunks]
     models = [
-        DistributedDataParallel(config, ddp_config, chunk, disable_bucketing=index > 0)
+        _find_wrapper(case)(config, ddp_config, chunk, disable_bucketing=index > 0)
         for index, chunk in enumerate(chunks)
     ]
     try:

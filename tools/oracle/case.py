@@ -56,6 +56,8 @@ LAYOUT = {
     "gradient_accumulation_fusion",
     "cp_comm_type",
     "cross_entropy_fusion_impl",
+    "use_megatron_fsdp",
+    "data_parallel_sharding_strategy",
 }
 # The fields that Megatron accepts only together with that kind of parallelism.
 NEEDING = {
@@ -94,10 +96,17 @@ class Case:
     label_smoothing: bool = False
     gathers_logits: bool = False
     reduces_a_view: bool = False
+    padding: tuple[int, int] | None = None  # the pad token, and how many follow every row's end
+    fsdp: str = ""  # "megatron" or "torch", for that in the place of DDP
+    rotary_base: int = 10000
+    # These take English text. The second is a file of weights, which `check` trains and writes.
+    is_pretrained: bool = False
+    trained_in: str = ""
     seed: int = 0  # of the weights and the batches
     fixes_off: tuple[str, ...] = ()
 
     # Bugs of a fork, which the reference does not have.
+    bug: str = ""  # the name of one in `planted`
     planted_scale: float | None = None  # of one gradient
     drops_all_reduce: bool = False  # of the final norm's gradient, under sequence parallelism
     resumes: bool = False  # another job resumes from its checkpoint after two steps
@@ -138,6 +147,8 @@ class Case:
             data_parallel_size=1,
             resumes=False,
             resume_in_another_layout=False,
+            fsdp="",
+            bug="",
             planted_scale=None,
             drops_all_reduce=False,
         )

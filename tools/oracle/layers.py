@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
@@ -35,6 +36,29 @@ def do_without_fla() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core.ssm.gated_delta_net"):
             vars(module).update(HAVE_FLA=True, l2norm=l2norm)
+
+
+def multiply_in_fp32() -> None:
+    """As a GPU does with 16 bits. A CPU without instructions for them takes 40 times as long."""
+    matmul = torch.matmul
+
+    def widened(first: Tensor, second: Tensor, **options: Any) -> Tensor:
+        if first.dtype != torch.bfloat16 or options:
+            return matmul(first, second, **options)
+        return matmul(first.float(), second.float()).bfloat16()
+
+    torch.matmul = torch.Tensor.matmul = widened
+
+
+def put_meshes_on_the_cpu() -> None:
+    """For both kinds of FSDP."""
+    from_group = DeviceMesh.from_group
+
+    def on_the_cpu(group: Any, device_type: str, *args: Any, **kwargs: Any) -> DeviceMesh:
+        return from_group(group, "cpu", *args, **kwargs)
+
+    DeviceMesh.from_group = staticmethod(on_the_cpu)
+    torch.cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
 
 
 def change_as_a_trainer(case: Case, model: GPTModel) -> None:

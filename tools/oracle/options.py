@@ -9,6 +9,17 @@ from .case import Case
 _MOE = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "add_bias_linear": False}
 _FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 _TE = {"transformer_impl": "transformer_engine"}
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
+TO_BE_TRAINED = "a file that is yet to be written"
+_LIKE_LLAMA = {
+    "gated_linear_unit": True,
+    "normalization": "RMSNorm",
+    "add_bias_linear": False,
+    "lr": 1e-4,
+    "adam_eps": 1e-8,
+    "clip_grad": 1.0,
+}
+_MEGATRON_FSDP = {"fsdp": "megatron", "use_megatron_fsdp": True, "use_distributed_optimizer": True}
 OPTIONS: dict[str, Mapping[str, object]] = {
     "te": _TE,
     "bf16": {"bf16": True, "grad_reduce_in_fp32": True},
@@ -96,6 +107,35 @@ OPTIONS: dict[str, Mapping[str, object]] = {
     "learned-positions": {"position_embedding_type": "learned_absolute"},
     "usual-adam": {"lr": 3e-4, "adam_eps": 1e-8, "clip_grad": 1.0},
     # The sweep draws none of the rest.
+    "pretrained": {
+        **_LIKE_LLAMA,
+        "is_pretrained": True,
+        "num_layers": 30,
+        "hidden_size": 576,
+        "ffn_hidden_size": 1536,
+        "num_attention_heads": 9,
+        "num_query_groups": 3,
+        "kv_channels": 64,
+        "vocab_size": 49152,
+        "rotary_base": 100_000,
+        "seq_length": 96,
+        "num_microbatches": 1,
+    },
+    "six-layers": {"num_layers": 6},
+    "trained": {
+        **_LIKE_LLAMA,
+        "trained_in": TO_BE_TRAINED,
+        "hidden_size": 64,
+        "ffn_hidden_size": 64,
+        "kv_channels": 16,
+        "vocab_size": 128,
+        "seq_length": 64,
+        "moe_aux_loss_coeff": 0.01,
+        "init_method_std": 0.1,
+    },
+    "fsdp": {**_MEGATRON_FSDP, "data_parallel_sharding_strategy": "optim_grads_params"},
+    "zero1": {**_MEGATRON_FSDP, "data_parallel_sharding_strategy": "optim"},
+    "fsdp2": {"fsdp": "torch", "untie_embeddings_and_output_weights": True},
     "fp16": {"fp16": True, "initial_loss_scale": 2.0**10},
     "frozen-weights": {"freeze_linear_weights": True},
     "offload": {
@@ -124,7 +164,7 @@ SIZED = {
 
 
 def case_of(name: str) -> Case:
-    """Beyond OPTIONS: `tp3` for a size other than 2, `off:ID` to disable a fix, and `seed:N`."""
+    """Beyond OPTIONS: `tp3` for a size other than 2, `off:ID`, `bug:NAME` and `seed:N`."""
     words = set(name.split("+")) - {""}
     fixes_off = tuple(word[len("off:") :] for word in words if word.startswith("off:"))
     seeds = [int(word[len("seed:") :]) for word in words if word.startswith("seed:")]
@@ -136,14 +176,16 @@ def case_of(name: str) -> Case:
             sizes[word] = 2
         else:
             raise KeyError(f"{word} is none of {', '.join(OPTIONS)}")
-    case = Case(fixes_off=fixes_off, seed=max(seeds, default=0))
+    bugs = [word[len("bug:") :] for word in words if word.startswith("bug:")]
+    case = Case(fixes_off=fixes_off, seed=max(seeds, default=0), bug=max(bugs, default=""))
     for option, settings in OPTIONS.items():
         if option in sizes:
             case = case.with_(**settings)
     for option, size in sizes.items():
         if size > 2:
             case = case.with_(**{SIZED[option]: size})
-    return _enlarged(case, sizes) if max(sizes.values(), default=2) > 2 else case
+    is_too_small = max(sizes.values(), default=2) > 2 and not case.is_pretrained
+    return _enlarged(case, sizes) if is_too_small else case
 
 
 def _enlarged(case: Case, sizes: dict[str, int]) -> Case:

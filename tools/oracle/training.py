@@ -20,11 +20,13 @@ from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from . import resuming
+from . import resuming, text, weights
 from .building import build
 from .case import Case
+from .planted import bugs
 
 STEPS = 2  # and as many again after a checkpoint
+BRIEF_STEPS, BRIEF_RATE = 150, 3e-3
 PLANTED_IN = "layers.0.self_attention.linear_proj.weight"
 
 
@@ -47,7 +49,12 @@ def batches(case: Case, step: int) -> Iterator[tuple[Tensor, ...]]:
     shape = count, replicas, case.micro_batch_size, case.seq_length
     generator = torch.Generator().manual_seed(1000 * case.seed + step)
     tokens, labels = torch.randint(case.vocab_size, (2, *shape), generator=generator)
+    if case.is_pretrained or case.trained_in:
+        tokens, labels = text.draw(case, shape, generator)
     mask = torch.rand(shape, generator=generator) < (0.7 if case.uneven_masks else 2)
+    if case.padding:
+        token, length = case.padding
+        tokens[..., -length:], labels[..., -length:], mask[..., -length:] = token, token, False
     if case.empty_masks:
         in_order = mask.flatten(0, 1)
         in_order[0] = in_order[1, :, shape[-1] // 4 : -shape[-1] // 4] = False
@@ -104,6 +111,8 @@ def train(case: Case, checkpoint: str = "", is_resumed: bool = False) -> Outcome
         if record.fix.id in case.fixes_off:
             record.mode = Mode.DISABLE
     models, optimizer = build(case)
+    if case.bug:
+        bugs.plant(case.bug, models[0], optimizer)
     if is_resumed:
         if isinstance(optimizer.chained_optimizers[0].optimizer, torch.optim.Adam):
             _take_step(case, models, optimizer, 0)  # or it would have no state to load into
@@ -115,12 +124,24 @@ def train(case: Case, checkpoint: str = "", is_resumed: bool = False) -> Outcome
 
     digest = hashlib.sha256()
     for parameter in (each for model in models for each in model.parameters()):
-        digest.update(parameter.detach().cpu().view(torch.uint8).numpy())
+        local = getattr(parameter, "_local_tensor", parameter)  # under FSDP
+        if local.untyped_storage().size():
+            digest.update(local.detach().cpu().view(torch.uint8).numpy())
     return Outcome(
         digest.hexdigest(),
         hits=[record.fix.id for record in records if record.hits],
         left_alone=[r.fix.id for r in records if any(n.topic is Topic.SKIPPED for n in r.notes)],
     )
+
+
+def train_briefly(case: Case) -> None:
+    """On one rank, from Megatron's own initial weights, into the file `trained_in`."""
+    models, optimizer = build(case)
+    for step in range(BRIEF_STEPS):
+        for group in optimizer.param_groups:
+            group["lr"] = BRIEF_RATE * min(step / 30, 1)
+        _take_step(case, models, optimizer, STEPS + step)
+    text.save(weights.bare(models[0]), case.trained_in)
 
 
 def _take_step(
@@ -132,6 +153,6 @@ def _take_step(
             if name.endswith(PLANTED_IN) and parallel_state.get_pipeline_model_parallel_rank() == 0:
                 parameter.main_grad.mul_(case.planted_scale)
     optimizer.step()
-    if case.config.get("overlap_param_gather"):
+    if case.config.get("overlap_param_gather") and not case.fsdp:
         for model in models:
             model.start_param_sync(force_sync=True)
