@@ -39,7 +39,7 @@ def oracle(
     """A function from a case's name to its verdict. The release is imported once."""
     keeping = ["--keep-in", str(keep_in)] if keep_in else []
     # Each run names its own folder. With this the wrappers that record go in before ranks fork.
-    variables["MCORE_FIXES_RECORD"] = "1"
+    variables["MCORE_FIXES_RECORD"] = ".work/records"
     with subprocess.Popen(
         [setup.base.interpreter(), "-m", "tools.oracle", *keeping],
         env={**setup.environment(), **variables},

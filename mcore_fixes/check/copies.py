@@ -72,8 +72,9 @@ class Copies:
         self.sketches[shards[is_new]] = sums[is_new, 2:]
         self.is_known[shards] = True
         gaps = np.linalg.norm(sums[:, 2:] - self.sketches[shards], axis=1)
-        np.maximum.at(self.largest_gaps, shards, gaps)  # which keeps a NaN
-        np.maximum.at(self.largest_norms, shards, np.linalg.norm(sums[:, 2:], axis=1))
+        with np.errstate(invalid="ignore"):  # a NaN is kept, and found later
+            np.maximum.at(self.largest_gaps, shards, gaps)
+            np.maximum.at(self.largest_norms, shards, np.linalg.norm(sums[:, 2:], axis=1))
         kept = gaps.astype(np.float32) if gaps.any() else None
         self._batches.append(Batch(ranks, shards.astype(np.int32), kept))
 

@@ -288,6 +288,9 @@ class Adapted(MegatronModule):
         return output + self.lora_b(self.lora_a(x)[0])[0], bias
 
 
+BEFORE_ALL_ADAPTERS = "decoder.layers.0.self_attention"  # so no gradient reaches it
+
+
 def add_lora():
     def adapt(case, model):
         model.requires_grad_(False)
@@ -307,11 +310,13 @@ def test_lora_on_frozen_weights(tmp_path):
     for name, steps in itertools.product(["tp", ""], ["", "1"]):
         train(case_of(name), tmp_path / f"{name}-{steps}", steps, before=add_lora)
     result = judge(tmp_path / "tp-", tmp_path / "-")
-    assert (result.findings, result.cannot_judge, result.not_checked) == ([], [], [])
+    assert (result.findings, result.cannot_judge) == ([], [])
+    assert [each.tensor for each in result.not_checked] == [BEFORE_ALL_ADAPTERS]
     assert len(result.distances) == 4  # at the first step only the second matrices have gradients
     first_step = judge(tmp_path / "tp-1", tmp_path / "-1")
     assert first_step.exit_status == 0
-    assert [each.tensor.endswith(".lora_a.weight") for each in first_step.not_checked] == [True] * 4
+    unchecked = {each.tensor for each in first_step.not_checked} - {BEFORE_ALL_ADAPTERS}
+    assert [name.endswith(".lora_a.weight") for name in unchecked] == [True] * 4
 
 
 def test_an_adapter_that_all_experts_share_counts_once_in_the_norm(tmp_path):
@@ -383,7 +388,8 @@ def test_that_variable_draws_an_adapter_anew_and_keeps_what_was_loaded(tmp_path)
     result = compare(
         tmp_path, case_of("tp"), case_of(""), load_and_adapt, MCORE_FIXES_COMPARABLE="1"
     )
-    assert (result.exit_status, result.not_checked) == (0, [])
+    assert result.exit_status == 0
+    assert [each.tensor for each in result.not_checked] == [BEFORE_ALL_ADAPTERS]
 
 
 def test_under_that_variable_nothing_can_be_saved(tmp_path):

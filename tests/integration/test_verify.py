@@ -71,7 +71,7 @@ print(json.dumps([wrapped, mcore_fixes.status()]))
     wrapped, found = last_json(setup_of("megatron-core", "0.21.0").run("-c", code))
     assert wrapped == [False, False]
     for fix in registry.fixes().values():
-        if "megatron-core" in fix.affected:
+        if "megatron-core" in fix.affected and not fix.only_with:
             is_fixed = fix.affected["megatron-core"].fixed_in is not None
             assert (found[fix.id]["state"] == "not needed") == is_fixed, fix.id
 

@@ -57,10 +57,10 @@ class Image:
 
 @pytest.mark.parametrize("python", ["3.8", "3.13"])
 def test_autoload_and_uninstall(wheel, tmp_path, python):
-    image = Image(tmp_path, python, "wrapt", "packaging", "pyyaml")
+    image = Image(tmp_path, python, "wrapt", "packaging", "pyyaml", "numpy")
     before = set(tmp_path.rglob("*"))
     image.pip("install", wheel)
-    assert len(list(tmp_path.rglob("*.dist-info"))) == 4, "it should need nothing else"
+    assert len(list(tmp_path.rglob("*.dist-info"))) == 5, "it should need nothing else"
     assert image.run("python", "-c", LOADED) == "[]"
     assert image.run("python", "-c", LOADED, MCORE_FIXES_AUTOLOAD="0") == "[]"
     assert image.run("python", "-c", LOADED, MCORE_FIXES_AUTOLOAD="1") == "['mcore_fixes', 'wrapt']"

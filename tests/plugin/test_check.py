@@ -69,7 +69,9 @@ def test_rounding_hides_a_tiny_gradient_unless_it_is_the_same(noise, unchecked, 
     reference = record(tmp_path / "reference", scaling(0.01), precision="bf16")
     run = record(tmp_path / "run", scaling(0.01, noise=noise), precision="bf16")
     status, result = check(run, reference)
-    assert (status, [each["tensor"] for each in result["not_checked"]]) == (0, unchecked)
+    about_blocks, *of_tensors = result["not_checked"]  # these records have no blocks
+    assert "activations were not compared" in about_blocks["reason"]
+    assert (status, [each["tensor"] for each in of_tensors]) == (0, unchecked)
 
 
 def test_a_right_run_passes_and_is_told_what_one_run_cannot_show(tmp_path, check):

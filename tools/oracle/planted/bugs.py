@@ -298,7 +298,7 @@ def sum_for_mean_over_dp(job: Job) -> None:
 
 def norms_not_summed_over_tp(job: Job) -> None:
     for name, parameter in job.model.named_parameters():
-        if re.search(r"(input_layernorm|linear_fc1\.layer_norm|final_layernorm)", name):
+        if re.search(r"(input|pre_mlp|final)_layernorm|linear_fc1\.layer_norm", name):
             parameter.sequence_parallel = False
 
 
