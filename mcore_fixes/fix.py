@@ -173,7 +173,8 @@ class Fix:
     upstream_note: str | None = None  # where `affected` does not tell all about upstream's state
     patch_needs: tuple[str, ...] = ()  # the fixes whose patches its own relies on
     limit: str | None = None  # what stays wrong while the fix is in force, in sentences
-    # What `check` finds of the bug: kinds of finding, with "gradient" or "update" for `differs`.
+    # What `check` finds of the bug: kinds of finding, with "gradient" or "update" for `differs`,
+    # and "layer" for what --against-hf finds.
     check_finds: tuple[str, ...] = ()
     every_rank: bool = True  # whether a rank without the plugin spoils the other ranks' results
     # A choice of objective that MCORE_FIXES_ENABLE adds to the cure, in sentences. The fix's patch

@@ -1,4 +1,4 @@
-"""Judging the records of one run, or of two. This needs no torch.
+"""Judging the records of one run, or of two. Only `hf` needs torch.
 
 Data goes one way: `reading`, `assembling`, `measuring`, and then the checks of `one_run` and
 `departures`. One step of each run is in memory at a time.
@@ -12,10 +12,10 @@ from . import causes, one_run, reading
 from .one_run import MissingGradients
 from .reading import Progress
 from .reference import Reference
-from .result import CannotJudge, NotChecked, Result
+from .result import NOT_FINITE, CannotJudge, NotChecked, Result
 from .runs import Run
 
-__all__ = ["Result", "judge"]
+__all__ = ["Result", "judge", "judge_against_hf"]
 
 
 def judge(
@@ -40,6 +40,26 @@ def judge(
     except CannotJudge as reason:
         result.cannot_judge.append(str(reason))
     result.not_checked = list(dict.fromkeys(result.not_checked))
+    return result
+
+
+def judge_against_hf(
+    folder: Path, name: str, trust_remote_code: bool = False, progress: Progress = lambda text: None
+) -> Result:
+    """What one run shows, and how its layers compare with those of a Hugging Face model."""
+    result = judge(folder, progress=progress)
+    if result.cannot_judge or any(each.kind == NOT_FINITE for each in result.findings):
+        return result
+    try:
+        from . import hf
+    except ImportError as error:
+        reason = f"--against-hf needs `pip install 'mcore-fixes[hf]'` ({error})."
+        result.cannot_judge.append(reason)
+        return result
+    try:
+        hf.compare(folder, name, trust_remote_code, result, progress)
+    except CannotJudge as reason:
+        result.cannot_judge.append(str(reason))
     return result
 
 

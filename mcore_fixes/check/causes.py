@@ -10,6 +10,8 @@ from ..record.files import GRADIENT, UPDATE, WEIGHT
 from .assembling import AssembledStep
 from .result import DIFFERS, NORM, Finding
 
+IN_A_LAYER = "layer"  # the symptom of a bug in what a layer computes from its input
+
 
 class Context(NamedTuple):
     settings: dict[str, Any]
@@ -21,17 +23,21 @@ def find_context(step: AssembledStep) -> Context:
     settings = dict(step.header.settings)
     if step.micro_batch_size:
         settings["micro_batch_size"] = step.micro_batch_size
+    settings["megatron_bridge"] = "megatron-bridge" in step.header.versions
     versions = {name: step.header.versions.get(name) for name in (triggers.CORE, triggers.TE)}
     versions[triggers.TE] = versions[triggers.TE] or "0"
     return Context(settings, versions, step.fixes_off)
 
 
-def name_fixes(findings: Sequence[Finding], contexts: Sequence[Context]) -> None:
-    """Of one model, in the run and then in the reference. Only a fix that was off explains one."""
+def name_fixes(findings: Sequence[Finding], contexts: Sequence[Context], of_all: str = "") -> None:
+    """Of one model, in the run and then in the reference. Only a fix that was off explains one.
+
+    `of_all` is the symptom, if all findings have the same.
+    """
     first_symptoms = {_symptom(each) for each in findings if each.step == findings[0].step}
     known: dict[str, list[str]] = {}
     for finding in findings:
-        symptom = _symptom(finding)
+        symptom = of_all or _symptom(finding)
         if symptom not in known:
             runs = contexts if finding.kind == DIFFERS else contexts[:1]
             known[symptom] = _find_suspects({symptom}, runs)

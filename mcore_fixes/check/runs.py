@@ -27,14 +27,7 @@ class Run:
         """None if it was not recorded, or if the loss scaler skipped it."""
         if number not in self.paths:
             return None
-        ranks = reading.read_ranks(self.paths[number], self.progress)
-        try:
-            step = assembling.assemble(StepId(self.model, number), ranks)
-        except (LookupError, ValueError, TypeError) as error:
-            raise CannotJudge(
-                f"The records of step {number} in {self.folder} are not what mcore-fixes writes "
-                f"({error!r}). Record the run again."
-            ) from error
+        step = self.assemble(number)
         self._require_one_history(number, step)
         if step.header.was_skipped and step.header.has_loss_scale:
             self._skipped.add(number)
@@ -45,6 +38,16 @@ class Run:
         self._losses[number] = step.loss
         self._summary = self._summary or _summarize(step)
         return step
+
+    def assemble(self, number: int) -> AssembledStep:
+        ranks = reading.read_ranks(self.paths[number], self.progress)
+        try:
+            return assembling.assemble(StepId(self.model, number), ranks)
+        except (LookupError, ValueError, TypeError) as error:
+            raise CannotJudge(
+                f"The records of step {number} in {self.folder} are not what mcore-fixes writes "
+                f"({error!r}). Record the run again."
+            ) from error
 
     def read_all(self) -> Iterator[AssembledStep]:
         yield from filter(None, map(self.read, self.paths))

@@ -80,11 +80,21 @@ def _set_up_audit(command: ArgumentParser) -> None:
 def _set_up_check(command: ArgumentParser) -> None:
     _add_json(command)
     command.add_argument("folder", type=Path, metavar="RUN", help=f"the job's {settings.RECORD}")
-    command.add_argument(
+    references = command.add_mutually_exclusive_group()
+    references.add_argument(
         "--against",
         type=Path,
         metavar="REFERENCE",
         help="a record of the same steps in another layout or release, or with other fixes",
+    )
+    references.add_argument(
+        "--against-hf",
+        metavar="MODEL",
+        help="the name or the folder of the Hugging Face model that the run was converted from; "
+        f"the job needs {settings.RECORD_ACTIVATIONS}=1",
+    )
+    command.add_argument(
+        "--trust-remote-code", action="store_true", help="let that model's own code run"
     )
     command.set_defaults(run=check.run)
 

@@ -35,18 +35,27 @@ def run(arguments: Namespace) -> int:
     from . import check_output
 
     try:
-        result = check.judge(arguments.folder, arguments.against, ProgressLine())
+        if arguments.against_hf is None:
+            result = check.judge(arguments.folder, arguments.against, ProgressLine())
+        else:
+            model = arguments.against_hf, arguments.trust_remote_code
+            result = check.judge_against_hf(arguments.folder, *model, ProgressLine())
     except OSError as error:
         result = check.Result(cannot_judge=[f"A record cannot be read: {error}."])
     except MemoryError:
-        result = check.Result(cannot_judge=["The memory ran out. Give it 2 GB or more."])
+        result = check.Result(
+            cannot_judge=[
+                "The memory ran out. Give it 2 GB, and with --against-hf also 8 bytes for each weight of a layer."
+            ]
+        )
     try:
         if arguments.json:
             say(json.dumps(_as_json(result)))
             for reason in result.cannot_judge:
                 complain(reason)
         else:
-            check_output.print_result(result, has_reference=arguments.against is not None)
+            is_original = arguments.against_hf is not None
+            check_output.print_result(result, is_original or bool(arguments.against), is_original)
     except OSError as error:
         complain(f"The result cannot be written: {error}.")
         return FAILED

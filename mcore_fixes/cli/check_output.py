@@ -26,7 +26,7 @@ from .output import WIDTH, say, say_beside
 
 MOST_GROUPS = 8  # of tensors under one heading
 MOST_BARS = 16
-NUMBERED = re.compile(r"(layers|experts)\.(\d+)\.")
+NUMBERED = re.compile(r"(layers|experts)\.(\d+)\b")
 HEADINGS = {
     REPLICAS: "copies of a {} differ between ranks",
     NORM: "the norm that is used for clipping is wrong",
@@ -38,7 +38,8 @@ PASSES = {FORWARD: "forward pass", BACKWARD: "backward pass", ROUTING: "choice o
 INDENT = 14
 
 
-def print_result(result: Result, has_reference: bool) -> None:
+def print_result(result: Result, has_reference: bool, is_original: bool = False) -> None:
+    """Against an original, each layer is judged alone, so no finding follows from another."""
     _say_wrapped(_state_verdict(result, has_reference))
     if result.exit_status == 0 and result.sensitivity:
         say("\nAn error of this size would have shown at the first step:")
@@ -49,7 +50,7 @@ def print_result(result: Result, has_reference: bool) -> None:
         by_heading[each.model, each.kind, each.quantity].append(each)
     for findings in by_heading.values():
         say()
-        _print_findings(findings, result)
+        _print_findings(findings, result, is_original)
     _draw_blocks(result.blocks)
     if any(each.kind == DIFFERS and each.quantity == GRADIENT for each in result.findings):
         _draw_gradients(result.distances)
@@ -79,7 +80,7 @@ def _state_verdict(result: Result, has_reference: bool) -> str:
     )
 
 
-def _print_findings(findings: list[Finding], result: Result) -> None:
+def _print_findings(findings: list[Finding], result: Result, is_original: bool) -> None:
     """They are of one kind, and we show the first step that has any."""
     first = findings[0]
     findings = [each for each in findings if each.step == first.step]
@@ -88,7 +89,9 @@ def _print_findings(findings: list[Finding], result: Result) -> None:
     if first.quantity in PASSES:
         heading = f"the {PASSES[first.quantity]} departs from the reference at {first.tensor}"
     _say_wrapped(f"{first.kind}: at step {first.step}{model}, {heading}.")
-    if first.quantity in PASSES:
+    if first.quantity in PASSES and is_original:
+        _print_groups(findings)
+    elif first.quantity in PASSES:
         _print_neighbours(first, result.blocks)
     elif first.tensor:
         _print_tensors(findings)
@@ -128,6 +131,10 @@ def _print_neighbours(finding: Finding, blocks: Sequence[JudgedBlock]) -> None:
 
 def _print_tensors(findings: list[Finding]) -> None:
     say_beside("  starts at", f"{findings[0].tensor}, the first in backward order", INDENT)
+    _print_groups(findings)
+
+
+def _print_groups(findings: list[Finding]) -> None:
     groups = _group_alike([each.tensor for each in findings if each.tensor])
     by_name = {each.tensor: each for each in findings}
     for label, alike in list(groups.items())[:MOST_GROUPS]:
@@ -161,7 +168,7 @@ def _group_alike(tensors: Iterable[str]) -> dict[str, list[str]]:
     """By a label such as `decoder.layers.[0-60].mlp.router.weight`."""
     by_pattern = defaultdict(list)
     for name in tensors:
-        by_pattern[NUMBERED.sub(r"\1.*.", name)].append(name)
+        by_pattern[NUMBERED.sub(r"\1.*", name)].append(name)
     groups = {}
     for label, alike in by_pattern.items():
         for column in zip(*(NUMBERED.findall(name) for name in alike)):

@@ -14,10 +14,12 @@ STRICT = "MCORE_FIXES_STRICT"
 CHECK_RANKS = "MCORE_FIXES_CHECK_RANKS"
 RECORD = "MCORE_FIXES_RECORD"
 RECORD_STEPS = "MCORE_FIXES_RECORD_STEPS"
+RECORD_ACTIVATIONS = "MCORE_FIXES_RECORD_ACTIVATIONS"
 COMPARABLE = "MCORE_FIXES_COMPARABLE"
 ALL = "all"
 EVERY = re.compile(r"every[ :=-]*([1-9]\d*)( steps)?", re.IGNORECASE)
 MOST_STEPS = 10_000  # in one range of steps to record
+ACTIVATIONS_GB = 8  # in the files of all ranks together
 
 
 def is_set(variable: str) -> bool:
@@ -39,6 +41,15 @@ def read_steps_to_record() -> tuple[set[int], int]:
             )
         steps.update(named)
     return steps, int(every[1]) if every else 0
+
+
+def read_size_of_activations() -> int:
+    """In bytes."""
+    text = os.environ.get(RECORD_ACTIVATIONS, "").strip().lower()
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) *gb", text)
+    if not size and text not in ("1", "true", "yes", "on"):
+        raise ValueError(f"{RECORD_ACTIVATIONS} is {text!r}. Write 1, or a limit such as 32GB.")
+    return int(1e9 * (float(size[1]) if size else ACTIVATIONS_GB))
 
 
 def normalize_id(typed: str) -> str:

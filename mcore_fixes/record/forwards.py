@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from megatron.core.utils import get_attr_wrapped_model
 
-from . import blocks, parameters
+from . import blocks, parameters, sample
 from .files import BACKWARD, FORWARD, LOSS
 from .guard import looking
 from .sketching import hash_integers
@@ -24,7 +24,7 @@ from .tokens import WIDTH, Tokens
 class Forwards:
     """Of one chunk, in one step that is recorded."""
 
-    def __init__(self, chunk: Module) -> None:
+    def __init__(self, chunk: Module, with_sample: bool = False) -> None:
         self.entries: dict[str, Tensor] = {}  # each is a sum and its weight
         self.micro_batch_size: int | None = None
         self.autocast: torch.dtype | None = None
@@ -32,8 +32,11 @@ class Forwards:
         self.sums = blocks.Sums()
         self.why_no_blocks = blocks.explain_why_not(chunk.config)
         self._removers = [] if self.why_no_blocks else blocks.watch(chunk, self.sums)
+        self.sample = sample.begin(chunk) if with_sample and not self.why_no_blocks else None
 
     def end(self) -> None:
+        if self.sample:
+            self.sample.end()
         while self._removers:
             self._removers.pop()()
 

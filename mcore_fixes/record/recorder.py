@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from ..engine import settings
 from ..engine.log import warn_once
-from . import files, holding, numbering, optimizers
+from . import files, holding, numbering, optimizers, sample, sample_files
 from .forwards import Forwards
 from .step import RecordedStep
 
@@ -27,12 +27,14 @@ PERIODIC_STEPS_KEPT = 8
 _forwards: weakref.WeakKeyDictionary[Module, Forwards | None] = weakref.WeakKeyDictionary()
 _chunks: weakref.WeakKeyDictionary[object, list[Module]] = weakref.WeakKeyDictionary()
 _recorders: weakref.WeakKeyDictionary[object, Recorder] = weakref.WeakKeyDictionary()
+_sampled: weakref.WeakSet[Module] = weakref.WeakSet()  # the chunks whose first step was recorded
 _model_count = 0
 
 
 def forwards_of(chunk: Module) -> Forwards | None:
     if chunk not in _forwards:
-        _forwards[chunk] = Forwards(chunk)
+        with_sample = settings.is_set(settings.RECORD_ACTIVATIONS) and chunk not in _sampled
+        _forwards[chunk] = Forwards(chunk, with_sample)
     return _forwards[chunk]
 
 
@@ -123,10 +125,14 @@ class Recorder:
             self.adams_count = optimizers.count_steps(optimizer)
         if step:
             was_applied, norm, *_ = result
-            path = self.folder / files.name_of(
-                self.model, self.number, torch.distributed.get_rank()
-            )
-            files.write(path, step.finish(was_skipped=not was_applied, norm=norm))
+            which = self.model, self.number, torch.distributed.get_rank()
+            path = self.folder / files.name_of(*which)
+            record = step.finish(was_skipped=not was_applied, norm=norm)
+            files.write(path, record)
+            _sampled.update(self.chunks)
+            if samples := [each.sample for each in step.forwards if each.sample]:
+                name = sample_files.name_of(*which)
+                sample.write(self.folder / name, samples, record.header.attempt)
             self.applied_steps += bool(was_applied)
             if self.period and self.number not in self.named_steps:
                 self.periodic_files.append(path)

@@ -76,7 +76,7 @@ class Tokens:
         if is_sequence_parallel and tp_size > 1:
             first, slices = length * parallel_state.get_tensor_model_parallel_rank(), tp_size
         indices = torch.arange(first, first + length, device=like.device)
-        positions = _find_positions(indices, length * slices, config, packing)
+        _, positions = find_places(indices, length * slices, config, packing)
         self.hashes = hash_integers(positions + 1)[:, None].expand(-1, batch).flatten() % PRIME
 
     def sketch(self, vectors: Tensor, counts: Tensor, unit: Tensor | None = None) -> Tensor:
@@ -103,8 +103,11 @@ class Tokens:
         return self.weight * torch.cat(sums)
 
 
-def _find_positions(indices: Tensor, length: int, config: Any, packing: Any) -> Tensor:
-    """Within its sequence, for each index into this context-parallel rank's `length` tokens."""
+def find_places(indices: Tensor, length: int, config: Any, packing: Any) -> tuple[Tensor, Tensor]:
+    """Each token's sequence in its row, and its position in that.
+
+    The indices are into this context-parallel rank's `length` tokens.
+    """
     size, rank = 1, 0
     if config.context_parallel_size > 1:
         group = getattr(packing, "cp_group", None) or parallel_state.get_context_parallel_group()
@@ -118,7 +121,9 @@ def _find_positions(indices: Tensor, length: int, config: Any, packing: Any) -> 
     sequence = (torch.searchsorted(starts, indices, right=True) - 1).clamp(0, len(starts) - 2)
     within = indices - starts[sequence]
     if size == 1:
-        return within
+        return sequence, within
     # A context-parallel rank has one chunk from each end of a sequence.
     chunk = (starts[sequence + 1] - starts[sequence]) // 2
-    return torch.add(within, chunk * torch.where(within < chunk, rank, 2 * size - 2 - rank))
+    return sequence, torch.add(
+        within, chunk * torch.where(within < chunk, rank, 2 * size - 2 - rank)
+    )

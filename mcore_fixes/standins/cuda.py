@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from types import ModuleType
 from typing import Any, Iterable
 
@@ -79,6 +80,9 @@ def install() -> None:
     cuda.get_rng_state = lambda device=None: torch.get_rng_state()
     cuda.is_current_stream_capturing = lambda: False
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+    # torch lists its factories on first use, and `with torch.device("meta")` acts on those alone.
+    with contextlib.suppress(ImportError):  # before torch 2.0
+        importlib.import_module("torch.utils._device")._device_constructors()
     for name in FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name), "device"))
     torch.distributed._make_nccl_premul_sum = _premul_sum
