@@ -172,6 +172,7 @@ class Fix:
     upstream_commit: str | None = None  # one or more, whose change our patch brings back
     upstream_note: str | None = None  # where `affected` does not tell all about upstream's state
     patch_needs: tuple[str, ...] = ()  # the fixes whose patches its own relies on
+    patch_changes: str = ""  # a module that its patch changes, if none of those holds a target
     limit: str | None = None  # what stays wrong while the fix is in force, in sentences
     # What `check` finds of the bug: kinds of finding, with "gradient" or "update" for `differs`,
     # and "layer" for what --against-hf finds.

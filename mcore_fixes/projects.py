@@ -25,6 +25,7 @@ class Project(NamedTuple):
 PROJECTS = {
     "megatron-core": Project("megatron.core"),
     "megatron-fsdp": Project("megatron_fsdp"),
+    "megatron-bridge": Project("megatron.bridge"),
     "nemo-toolkit": Project("nemo"),
     "transformer-engine": Project("transformer_engine", None),
     "torch": Project("torch", "version.py"),

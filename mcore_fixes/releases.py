@@ -38,6 +38,11 @@ megatron-fsdp       0.3.1    2.8.0   patch     megatron-core==0.16.1
 megatron-fsdp       0.4.0    2.8.0   patch     megatron-core==0.17.1
 megatron-fsdp       0.5.1    2.8.0   patch     megatron-core==0.18.2
 megatron-fsdp       0.6.1    2.8.0   patch     megatron-core==0.19.2
+megatron-bridge     0.3.1    2.8.0   -         megatron-core==0.16.1 transformer-engine==2.16.1
+megatron-bridge     0.4.2    2.16.0  -         megatron-core==0.17.1 transformer-engine==2.16.1 nvidia-resiliency-ext==0.6.0
+megatron-bridge     0.5.1    2.16.0  -         megatron-core==0.18.2 transformer-engine==2.16.1 nvidia-resiliency-ext==0.6.0
+megatron-bridge     0.6.1    2.16.0  -         megatron-core==0.19.2 transformer-engine==2.16.1 nvidia-resiliency-ext==0.6.0
+megatron-bridge     0.8.0    2.16.0  patch     megatron-core==0.21.0 transformer-engine==2.21.0
 nemo-toolkit        1.15.0   1.13.1  patch,ci  megatron-core==0.1.0
 nemo-toolkit        1.16.0   1.13.1  -         megatron-core==0.1.0
 nemo-toolkit        1.17.0   1.13.1  -         megatron-core==0.1.0 pytorch-lightning==1.9.4
@@ -61,7 +66,7 @@ transformer-engine  2.12.0   2.8.0   -         megatron-core==0.16.1
 transformer-engine  2.13.0   2.8.0   -         megatron-core==0.17.1
 transformer-engine  2.16.1   2.8.0   ci        megatron-core==0.18.2
 transformer-engine  2.21.0   2.16.0  -         megatron-core==0.21.0
-"""
+"""  # noqa: E501
 
 
 @dataclass(frozen=True)

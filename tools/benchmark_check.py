@@ -17,7 +17,8 @@ from mcore_fixes.record import files
 
 from . import made_up_records as records
 from . import timed_steps
-from .environments import ROOT, Setup, setup_of
+from .conversions import Case, checker
+from .environments import BRIDGE, ROOT, Setup, setup_of
 
 TENSORS, TP, LAYERS, RANKS = 300, 8, 8, 10_240
 EXPERT_TENSORS = 20_000
@@ -28,6 +29,17 @@ from mcore_fixes.cli import main
 start = time.perf_counter()
 assert main(["check", sys.argv[1]]) == 0
 print([time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024])
+"""
+WITH_PEAK_MEMORY = """
+import re, sys, threading, time
+start, sizes = time.perf_counter(), []
+def watch():
+    while not time.sleep(0.02):
+        sizes.append(int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+threading.Thread(target=watch, daemon=True).start()
+from mcore_fixes.cli import main
+assert main(sys.argv[1:]) == 0
+print(f"{time.perf_counter() - start:.0f} s, {max(sizes) / 1024:.0f} MB")
 """
 
 
@@ -77,6 +89,20 @@ def print_step_times(setup: Setup) -> None:
         print(f"  {name}: {ratio:.2f} +- {error:.2f} of that, and at most {megabytes:.0f} MB")
 
 
+def print_against_hf() -> None:
+    """Memory is sampled, since the peak that the kernel keeps counts mapped files too."""
+    with tempfile.TemporaryDirectory() as folder, checker(Path(folder)) as check:
+        for layers, fields in ((6, {"num_hidden_layers": 6}), (30, {})):
+            run = check(
+                Case(
+                    "pretrained", original=fields, length=256, activations=f"{(layers + 1) / 700}GB"
+                )
+            )
+            arguments = "check", run["records"], "--against-hf", run["original"]
+            done = setup_of(BRIDGE, "0.8.0").run("-c", WITH_PEAK_MEMORY, *arguments)
+            print(run["remarks"][-1], f"With {layers} layers:", done.stdout.splitlines()[-1])
+
+
 def print_figures(setup: Setup) -> None:
     print_step_times(setup)
     done = setup.run("-m", "tools.counted_operations", EXPERT_TENSORS)
@@ -87,6 +113,7 @@ def print_figures(setup: Setup) -> None:
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     seconds, megabytes = json.loads(done.stdout.splitlines()[-1])
     print(f"check of {RANKS} ranks: {seconds:.0f} s, {megabytes:.0f} MB")
+    print_against_hf()
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from mcore_fixes.releases import TESTED, Release
 
 ROOT = Path(__file__).parents[1]
 ENVS = ROOT / ".envs"
+BRIDGE = "megatron-bridge"
 # Collecting garbage is a third of the time that it takes to import torch and to exit.
 RARE_COLLECTIONS = "import atexit, gc; gc.set_threshold(1_000_000); atexit.register(gc.freeze)\n"
 
@@ -68,6 +69,8 @@ class Setup(NamedTuple):
         path = [ROOT, *ahead, *self.folders()]
         if any(name.startswith("nemo-toolkit==1.") for name in self.releases):
             path.append(ROOT / "tests" / "nemo_site")
+        if any(name.startswith(BRIDGE) for name in self.releases):
+            path.append(ROOT / "tests" / "bridge_site")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("MCORE_FIXES_")}
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode an import takes 30 s
         return {**inherited, "PYTHONPATH": os.pathsep.join(map(str, path))}
@@ -126,6 +129,13 @@ FOR_NEMO_2 = Base(
     f"{_FOR_TRAINERS} numpy==1.26.4 lightning==2.4.0 fiddle cloudpickle ruamel.yaml wget "
     "pandas nvidia-resiliency-ext==0.4.1",
 )
+# For Megatron-Bridge from 0.4, and for `check --against-hf`.
+FOR_BRIDGE = Base(
+    "3.12",
+    f"torch==2.16.0 wrapt einops pyyaml psutil {_FOR_TE} six tensorboard rich "
+    "transformers==5.23.0 peft==0.21.0 accelerate datasets hydra-core pillow ray "
+    "nvidia-modelopt==0.49.0 nvidia-resiliency-ext==0.4.1",
+)
 TE_FOR_TORCH = {"2.8.0": "2.16.1", "2.16.0": "2.21.0"}
 CI_TORCHES = list(BASES)[:3]
 # Bugs that do not show on torch 2.8, with a torch on which they do.
@@ -167,7 +177,8 @@ def torch_for(row: Release, fix: Fix | None = None) -> str:
 
 def setup_for(row: Release, fix: Fix | None = None) -> Setup:
     own = () if row.project == "torch" else (str(row),)
-    setup = Setup(BASES[torch_for(row, fix)], (*own, *row.beside))
+    bases = {"2.8.0": FOR_TRAINERS, "2.16.0": FOR_BRIDGE} if row.project == BRIDGE else BASES
+    setup = Setup(bases[torch_for(row, fix)], (*own, *row.beside))
     for releases, packages in AHEAD.get(fix.id if fix else "", {}).items():
         if releases.include(row.version):
             setup = setup.beside(*packages)

@@ -21,6 +21,7 @@ WITHOUT_FLAG = {
     "batch_p2p_comm": "batched pipeline messages (`batch_p2p_comm`)",
     "gated_delta_net": "GatedDeltaNet layers",
     "mamba": "Mamba layers",
+    "megatron_bridge": "Megatron-Bridge's converter",
     "nemo_1": "NeMo 1",
     "variable_seq_lengths": "`variable_seq_lengths`",
     "virtual_pipeline_model_parallel_size": "the interleaved schedule",

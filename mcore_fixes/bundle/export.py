@@ -32,6 +32,7 @@ TEST_LAYOUTS = {
         "tests/unit_tests",
         "python -m torch.distributed.run --nproc-per-node 8 -m pytest",
     ),
+    "megatron-bridge": TestLayout("megatron_bridge", "tests/unit_tests", "pytest"),
     "nemo-toolkit": TestLayout("nemo_toolkit", "tests/collections/nlp", "pytest"),
 }
 RESULTS = bundle.DATA / "docs" / "results.json"

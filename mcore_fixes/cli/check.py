@@ -43,11 +43,8 @@ def run(arguments: Namespace) -> int:
     except OSError as error:
         result = check.Result(cannot_judge=[f"A record cannot be read: {error}."])
     except MemoryError:
-        result = check.Result(
-            cannot_judge=[
-                "The memory ran out. Give it 2 GB, and with --against-hf also 8 bytes for each weight of a layer."
-            ]
-        )
+        needed = "2 GB, and with --against-hf also 8 bytes for each weight of a layer"
+        result = check.Result(cannot_judge=[f"The memory ran out. Give it {needed}."])
     try:
         if arguments.json:
             say(json.dumps(_as_json(result)))

@@ -115,7 +115,9 @@ def _facts_of_installed_code() -> Facts:
     facts = {name: projects.version(name) or "not installed" for name in projects.PROJECTS}
     # A patched rank and a wrapped one are both right, but need not make the same collectives.
     targets = [target for fix in registry.fixes().values() for target in fix.targets]
-    for module in sorted({location.module for target in targets for location in target.locations}):
+    modules = {location.module for target in targets for location in target.locations}
+    modules.update(fix.patch_changes for fix in registry.fixes().values() if fix.patch_changes)
+    for module in sorted(modules):
         file = Path(projects.file_of(module) or "")
         if file.is_file():
             facts[f"source of {module}"] = _digest(file.read_bytes())

@@ -18,7 +18,7 @@ gdn-norm-gradient aux-loss-scale cp-masked-loss empty-microbatch mtp-packed-targ
 expert-grad-group expert-grad-norm expert-row-bias global-aux-loss seq-aux-loss-length
 duplicated-linear-norm muon-gated-qkv offload-adam-step offload-stale-weights resume-adam-step
 resume-lr uninitialized-grad-norm mtp-learned-positions pipeline-dtype pipeline-shape
-fused-rope mla-tp-gradients mrope-packed yarn-packed
+fused-rope mla-tp-gradients mrope-packed yarn-packed bridge-group-routing bridge-ignored-settings
 """.split()  # noqa: SIM905
 
 

@@ -86,6 +86,8 @@ def _complete(job: Candidates, trainer: Trainer, added: Settings, release: str |
         trainer.adjust(found)
     if trainer is not trainers.OTHER:
         found["nemo_1"] = trainer is trainers.NEMO_1
+    if trainer.converts_with_bridge is not None:
+        found["megatron_bridge"] = trainer.converts_with_bridge
     return add_derived(found)
 
 

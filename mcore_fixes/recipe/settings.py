@@ -126,6 +126,7 @@ _WITH_DEFAULT = {
     "expert_model_parallel_size": Setting(parse_size, 1),
     "expert_tensor_parallel_size": Setting(parse_count),
     "virtual_pipeline_model_parallel_size": Setting(parse_count),
+    "moe_router_group_topk": Setting(parse_count),
     "moe_latent_size": Setting(parse_count),
     "num_experts": Setting(parse_count),
     "mtp_num_layers": Setting(parse_count),
@@ -159,6 +160,7 @@ KNOWN = {
     "data_parallel_size": Setting(parse_size),
     "gated_delta_net": Setting(parse_bool),
     "mamba": Setting(parse_bool),
+    "megatron_bridge": Setting(parse_bool),
     "nemo_1": Setting(parse_bool),
     # Others are derived from these.
     "activation_func": Setting(parse_text),

@@ -33,6 +33,7 @@ class Trainer:
     defaults: Settings = field(default_factory=dict)  # if the input is all that the trainer got
     adjust: Callable[[Settings], None] | None = None  # sets what it sets whatever it is given
     switch: str = ""  # a key that is false in a job without Megatron
+    converts_with_bridge: bool | None = False  # None if it may
     remark: str = ""
 
 
@@ -77,6 +78,7 @@ SLIME = Trainer(
     r"\b(actor_num_nodes|hf_checkpoint|rollout_batch_size)\b",
     defaults={**DEFAULTS, "micro_batch_size": 1},
     adjust=_adjust_slime,
+    converts_with_bridge=None,
 )
 MS_SWIFT = Trainer(
     "ms-swift",
@@ -114,6 +116,7 @@ VERL = Trainer(
         "use_distributed_optimizer": True,
         "variable_seq_lengths": True,
     },
+    converts_with_bridge=None,
     remark="Only verl's actor is judged. A critic has a layout of its own.",
 )
 NEMO_RL = Trainer(
@@ -129,8 +132,11 @@ NEMO_RL = Trainer(
     overriding=("policy", f"{_POLICY}.model_overrides"),
     adjust=_adjust_nemo_rl,
     switch=f"{_POLICY}.enabled",
+    converts_with_bridge=True,
 )
-BRIDGE = Trainer("megatron-bridge", r"\bmegatron\.bridge\.", adjust=_adjust_bridge)
+BRIDGE = Trainer(
+    "megatron-bridge", r"\bmegatron\.bridge\.", adjust=_adjust_bridge, converts_with_bridge=True
+)
 NEMO_2 = Trainer("nemo-2", r"\btrainer\.strategy\.|\bnemo\.(lightning|collections\.llm)\b")
 NEMO_1 = Trainer("nemo-1", r"\b(exp_manager\.|trainer\.devices\b|nemo\.collections\.nlp\b)")
 MEGATRON_LM = Trainer(
@@ -139,7 +145,7 @@ MEGATRON_LM = Trainer(
     defaults=DEFAULTS,
     adjust=_adjust_megatron_lm,
 )
-OTHER = Trainer("other", "")
+OTHER = Trainer("other", "", converts_with_bridge=None)
 # In the order of recognition.
 TRAINERS = {
     trainer.name: trainer

@@ -109,7 +109,7 @@ class Sample:
         leave = partial(self._take_output, f"{name}.{names.OUTPUT}")
         self._hook(layer, partial(self._enter_layer, name), leave)
         router = getattr(getattr(layer, "mlp", None), "router", None)
-        if not isinstance(router, Module):
+        if router is None:
             return
         self.about.layers_with_experts.append(name)
         if getattr(layer.config, "mlp_chunks_for_training", 1) > 1:
@@ -170,7 +170,10 @@ class Sample:
 
     def _take_routes(self, name: str, router: Module, args: Any, kwargs: Any, output: Any) -> None:
         stream, routing_map = args[0], output[1]
-        if stream.dim() == 3 and routing_map.dtype == torch.bool:
+        if routing_map.dtype != torch.bool:  # from 0.21 it can list each token's experts
+            experts = torch.arange(self.store.config.num_moe_experts, device=stream.device)
+            routing_map = (routing_map[..., None] == experts).any(-2)
+        if stream.dim() == 3:
             self._site(f"{name}.{names.ROUTES}").take(routing_map.view(*stream.shape[:2], -1))
 
     def _take_router_logits(self, name: str, logits: Tensor) -> None:

@@ -55,7 +55,7 @@ def test_patches_cover_the_affected_releases(fix):
 def test_ci_runs_every_fix_on_three_torches():
     batches = selection.for_ci()
     assert sorted(fix.id for batch in batches for fix in batch.fixes) == sorted(registry.fixes())
-    assert len({batch.setup.base for batch in batches}) <= 3
+    assert len({batch.torch for batch in batches}) <= 3
 
 
 @each_fix
@@ -68,7 +68,7 @@ def test_patch_headers(fix):
         assert "Signed-off-by" not in patch.text
         # check_ranks compares the modules that hold targets, so it has to find each patch there.
         modules = {re.sub(r"(/__init__)?\.py$", "", name).replace("/", ".") for name in patch.files}
-        assert modules & {
+        assert fix.patch_changes in modules or modules & {
             p.module for f in registry.fixes().values() for t in f.targets for p in t.locations
         }
 

@@ -188,6 +188,7 @@ class Case:
             "dist_ckpt_optim_fully_reshardable": self.resume_in_another_layout,
             "gated_delta_net": "experimental_attention_variant" in self.config,
             "nemo_1": False,
+            "megatron_bridge": False,
             "save": self.resumes,
             "load": self.resumes,
         }

@@ -47,7 +47,7 @@ def multiply_in_fp32() -> None:
             return matmul(first, second, **options)
         return matmul(first.float(), second.float()).bfloat16()
 
-    torch.matmul = torch.Tensor.matmul = widened
+    torch.matmul = torch.Tensor.matmul = torch.Tensor.__matmul__ = widened
 
 
 def put_meshes_on_the_cpu() -> None:

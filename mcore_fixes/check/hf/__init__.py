@@ -41,7 +41,7 @@ def compare(
         result.add(NotChecked(other_model, None, reason))
     result.remarks.append(
         f"{name} was compared on {int(kept.counts.sum())} tokens of step {number}, in "
-        f"{len(kept.sequences)} sequences of up to {kept.longest} tokens."
+        f"sequences of up to {kept.longest}."
     )
     limits.require_same_weights(verdict.findings, measured, kept.about, number)
     causes.name_fixes(verdict.findings, [causes.find_context(step)], causes.IN_A_LAYER)

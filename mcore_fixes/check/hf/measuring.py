@@ -1,4 +1,4 @@
-"""Each part of the original runs on Megatron's own input twice: exactly, and in the run's precision.
+"""Each part of the original runs on Megatron's input twice: exactly, and in the run's precision.
 
 A token's error is Megatron's distance from the exact result, and its noise is the other result's.
 """
@@ -213,16 +213,18 @@ class Meter:
                 self.is_embedding_shared |= done.feeds_other_layers
             return torch.cat(embedded), _join(of_norm), self._run_head(model, normed, dtype)
 
-        embedded, norm, head = zip(run(self.precision.exact), run(self.precision.rounded))
-        self._add(EMBEDDING, FORWARD, sample.require(f"{names.name_layer(0)}.{INPUT}"), *embedded)
-        self._add(FINAL_NORM, FORWARD, normed, *(each.outputs for each in norm))
+        embedded, norm, head = run(self.precision.exact)
+        rounded_embedded, rounded_norm, rounded_head = run(self.precision.rounded)
+        first = sample.require(f"{names.name_layer(0)}.{INPUT}")
+        self._add(EMBEDDING, FORWARD, first, embedded, rounded_embedded)
+        self._add(FINAL_NORM, FORWARD, normed, norm.outputs, rounded_norm.outputs)
         if sample.about.mtp_layers:
             reason = "Their backward pass was not checked, since MTP adds to it."
             self.found.left_out += [(FINAL_NORM, reason), (HEAD, reason)]
         else:
             before = self._read_gradients(last_site)
-            self._add(FINAL_NORM, BACKWARD, before, *(each.gradients for each in norm))
-        self._add_head(after_norm, *head)
+            self._add(FINAL_NORM, BACKWARD, before, norm.gradients, rounded_norm.gradients)
+        self._add_head(after_norm, head, rounded_head)
         return calls
 
     def _run_surroundings(

@@ -123,7 +123,7 @@ class Original:
         options: dict[str, Any] = {"experts_implementation": "eager"}
         if getattr(self.config, "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"
-        # accelerate would take the meta device for the one to compute on, and move everything there.
+        # accelerate would take the meta device for the one to compute on, and move all there.
         in_place = mock.patch("transformers.modeling_utils.accelerate_dispatch")
         with explaining(f"transformers cannot load the weights of {self.name}"), in_place:
             model, report = transformers.AutoModelForCausalLM.from_pretrained(

@@ -19,10 +19,10 @@ class Choice(NamedTuple):
     """One `topk` of a router: among groups of experts, or at last among experts."""
 
     scores: Tensor
-    count: int
+    k: int
 
     def find_best(self) -> Tensor:
-        best = self.scores.topk(self.count).indices
+        best = self.scores.topk(self.k).indices
         return torch.zeros_like(self.scores, dtype=torch.bool).scatter(1, best, True)
 
 
@@ -66,7 +66,7 @@ class Replay(TorchFunctionMode):
 
 def join(of_sequences: list[list[Choice]]) -> list[Choice]:
     return [
-        Choice(torch.cat([each.scores for each in same]).cpu(), same[0].count)
+        Choice(torch.cat([each.scores for each in same]).cpu(), same[0].k)
         for same in zip(*of_sequences)
     ]
 
@@ -80,9 +80,9 @@ def measure_margins(exact: list[Choice], rounded: list[Choice], least_noise: flo
     margins = torch.full((len(exact[0].scores),), torch.inf, dtype=torch.float64)
     is_alike = torch.ones_like(margins, dtype=torch.bool)  # in the groups that were chosen
     for choice, other in zip(exact, rounded):
-        if choice.count == choice.scores.size(1):
+        if choice.k == choice.scores.size(1):
             continue
-        values, indices = (each[:, -2:] for each in choice.scores.topk(choice.count + 1))
+        values, indices = (each[:, -2:] for each in choice.scores.topk(choice.k + 1))
         gaps, other_gaps = -values.diff()[:, 0], -other.scores.gather(1, indices).diff()[:, 0]
         changes = (gaps - other_gaps)[is_alike & gaps.isfinite()]
         noise = changes.square().mean().sqrt().nan_to_num()

@@ -70,6 +70,7 @@ FIX = Fix(
     triggers=[
         When("mamba", only_if="the trainer packs sequences and does not set total_tokens on them")
     ],
+    check_finds=("layer",),
     targets=[
         Target(
             wrap,

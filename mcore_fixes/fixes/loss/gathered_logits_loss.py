@@ -90,7 +90,7 @@ FIX = Fix(
             "runtime_gather_output=True",
         )
     ],
-    check_finds=("gradient",),
+    check_finds=("gradient", "layer"),
     targets=[
         Target(
             wrap,

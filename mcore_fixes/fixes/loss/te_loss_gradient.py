@@ -80,7 +80,7 @@ FIX = Fix(
             only_if="tokens have unequal weights, as under a loss mask",
         ),
     ],
-    check_finds=("gradient",),
+    check_finds=("gradient", "layer"),
     targets=[Target(wrap, f"{LOSS}:CrossEntropyFunction.backward(ctx, grad_output)")],
     report="https://github.com/NVIDIA/TransformerEngine/pull/2402",
 )

@@ -62,6 +62,6 @@ FIX = Fix(
         When("transformer_impl == 'local'", releases=Releases("0.19")),
         When("use_cpu_initialization and not moe_grouped_gemm", releases=Releases("0.19")),
     ],
-    check_finds=("gradient",),
+    check_finds=("gradient", "layer"),
     targets=constructor_targets(wrap, ROW_LAYERS),
 )

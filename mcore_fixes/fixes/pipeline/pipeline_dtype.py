@@ -83,7 +83,7 @@ FIX = Fix(
             only_if="a stage's output is not of pipeline_dtype, as under autocast",
         )
     ],
-    check_finds=("gradient",),
+    check_finds=("gradient", "layer"),
     targets=[Target(wrap, *COMMUNICATE, innermost=True, runs_in="MegatronModule")],
     report=NEMO_HANG,
 )

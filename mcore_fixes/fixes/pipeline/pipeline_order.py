@@ -146,7 +146,7 @@ FIX = Fix(
         When("batch_p2p_comm"),
         When("variable_seq_lengths", only_if="the sequences differ in length"),
     ],
-    check_finds=("gradient",),
+    check_finds=("gradient", "layer"),
     targets=[
         Target(
             wrap_exchange,

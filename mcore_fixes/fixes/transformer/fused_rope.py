@@ -111,6 +111,7 @@ FIX = Fix(
             only_if="the trainer packs sequences",
         ),
     ],
+    check_finds=("layer",),
     targets=[Target(wrap, APPLY_ROPE)],
     report=f"{MEGATRON_LM}/pull/2038",
     upstream_commit="987395813bc2b45f0ba7a72983a3a41c7e92292b",

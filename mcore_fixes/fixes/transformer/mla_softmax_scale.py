@@ -73,6 +73,7 @@ FIX = Fix(
         When(only_if="the model's config sets softmax_scale"),
         When(releases=TAKES_THE_WRONG_MSCALE, only_if="mscale differs from mscale_all_dim"),
     ],
+    check_finds=("layer",),
     targets=[
         Target(wrap, f"{TRANSFORMER}.multi_latent_attention:MultiLatentAttention.__init__(self)"),
         Target(wrap, f"{ABSORBED}:AbsorbedMLASelfAttention.__init__(self)", optional=True),

@@ -170,6 +170,7 @@ FIX = Fix(
         When("moe_shared_expert_overlap"),
         When(only_if="Transformer Engine's SwiGLU or the legacy GroupedMLP computes it"),
     ],
+    check_finds=("layer",),
     targets=[
         Target(wrap_forward, f"{DENSE}:MLP.forward(self)", only_if=LIMIT),
         Target(wrap_forward, f"{EXPERTS}:TEGroupedMLP.forward(self)", only_if=LIMIT),

@@ -98,6 +98,7 @@ FIX = Fix(
             only_if="some rows have at most 4,096 tokens",
         ),
     ],
+    check_finds=("layer",),
     targets=[
         Target(
             wrap_plain,

@@ -64,6 +64,7 @@ FIX = Fix(
             only_if="the trainer packs sequences",
         )
     ],
+    check_finds=("layer",),
     targets=[
         Target(
             wrap,

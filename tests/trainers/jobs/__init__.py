@@ -17,6 +17,8 @@ class Run(NamedTuple):
     lr: float = 0.01
     override_lr: bool = False
     lora: bool = False  # on the weights of `load`; only for Megatron-Bridge
+    original: str | None = None  # the folder of a Hugging Face model
+    converted: str | None = None  # Megatron's checkpoint of that
 
     @property
     def ranks(self):

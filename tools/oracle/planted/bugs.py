@@ -52,26 +52,26 @@ def plant(name: str, ddp: Any, optimizer: Any) -> None:
     globals()[re.sub(r"\W", "_", name)](Job(ddp, optimizer))
 
 
-def _output(module: Any, change: Change) -> None:
+def change_output(module: Any, change: Change) -> None:
     def hook(module: Any, inputs: Any, output: Any) -> Any:
         return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
 
     module.register_forward_hook(hook)
 
 
-def _input(module: Any, change: Change, index: int = 0) -> None:
+def change_input(module: Any, change: Change, index: int = 0) -> None:
     module.register_forward_pre_hook(
         lambda _, args: (*args[:index], change(args[index]), *args[index + 1 :])
     )
 
 
-def _keyword(module: Any, name: str, change: Callable[[Any], Any]) -> None:
+def change_keyword(module: Any, name: str, change: Callable[[Any], Any]) -> None:
     module.register_forward_pre_hook(
         lambda _, args, kwargs: (args, {**kwargs, name: change(kwargs[name])}), with_kwargs=True
     )
 
 
-def _scaled_backward(factor: float) -> Change:
+def scaled_backward(factor: float) -> Change:
     def change(tensor: Tensor) -> Tensor:
         same = tensor.clone()
         if same.requires_grad:
@@ -93,7 +93,7 @@ def _mask(job: Job, hides: Callable[[Tensor, Tensor], Tensor]) -> None:
         positions = torch.arange(mask.size(-1), device=mask.device)
         return hides(positions[:, None], positions[None]).expand_as(mask)
 
-    _keyword(job.attention, "attention_mask", change)
+    change_keyword(job.attention, "attention_mask", change)
 
 
 def _is_tp_rank(rank: int) -> bool:
@@ -101,7 +101,7 @@ def _is_tp_rank(rank: int) -> bool:
 
 
 def third_of_heads_dropped(job: Job) -> None:
-    _input(job.attention.linear_proj, lambda x: x * (not _is_tp_rank(2)))
+    change_input(job.attention.linear_proj, lambda x: x * (not _is_tp_rank(2)))
 
 
 def softmax_scale_times_1_1(job: Job) -> None:
@@ -109,7 +109,7 @@ def softmax_scale_times_1_1(job: Job) -> None:
 
 
 def mlp_times_1_05(job: Job) -> None:
-    _output(job.mlp, lambda x: x * 1.05)
+    change_output(job.mlp, lambda x: x * 1.05)
 
 
 def rope_base_10000(job: Job) -> None:
@@ -117,7 +117,7 @@ def rope_base_10000(job: Job) -> None:
 
 
 def gate_and_up_swapped(job: Job) -> None:
-    _output(job.mlp.linear_fc1, lambda x: x.roll(x.size(-1) // 2, -1))
+    change_output(job.mlp.linear_fc1, lambda x: x.roll(x.size(-1) // 2, -1))
 
 
 def norm_epsilon_0_001(job: Job) -> None:
@@ -131,15 +131,15 @@ def gelu_for_silu(job: Job) -> None:
 
 
 def one_rank_left_out_of_the_sum(job: Job) -> None:
-    _input(job.mlp.linear_fc2, lambda x: x * (not _is_tp_rank(1)))
+    change_input(job.mlp.linear_fc2, lambda x: x * (not _is_tp_rank(1)))
 
 
 def embedding_times_1_05(job: Job) -> None:
-    _output(job.model.embedding, lambda x: x * 1.05)
+    change_output(job.model.embedding, lambda x: x * 1.05)
 
 
 def residual_times_0_9(job: Job) -> None:
-    _keyword(job.layer, "hidden_states", lambda x: x * 0.9)
+    change_keyword(job.layer, "hidden_states", lambda x: x * 0.9)
 
 
 def two_experts_swapped(job: Job) -> None:
@@ -161,24 +161,24 @@ def _described_as_before(mlp: Any) -> Callable[..., Any]:
 
 
 def shared_expert_dropped(job: Job) -> None:
-    _output(job.mlp.shared_experts, lambda x: x * 0)
+    change_output(job.mlp.shared_experts, lambda x: x * 0)
 
 
 def softmax_scale_without_rotary_channels(job: Job) -> None:
-    _input(job.attention.core_attention, lambda query: query * 2**0.5)
+    change_input(job.attention.core_attention, lambda query: query * 2**0.5)
 
 
 def latent_norm_weight_ignored(job: Job) -> None:
     layer = job.attention.linear_kv_up_proj
-    _output(layer, lambda x: x / layer.layer_norm_weight.detach().mean())
+    change_output(layer, lambda x: x / layer.layer_norm_weight.detach().mean())
 
 
 def mlp_gradient_times_1_1(job: Job) -> None:
-    _input(job.mlp, _scaled_backward(1.1))
+    change_input(job.mlp, scaled_backward(1.1))
 
 
 def key_gradient_dropped(job: Job) -> None:
-    _input(job.attention.core_attention, _scaled_backward(0), index=1)
+    change_input(job.attention.core_attention, scaled_backward(0), index=1)
 
 
 def input_gradient_not_reduced(job: Job) -> None:
@@ -187,24 +187,26 @@ def input_gradient_not_reduced(job: Job) -> None:
 
 
 def lookup_gradient_dropped(job: Job) -> None:
-    _output(job.model.embedding, _scaled_backward(0))
+    change_output(job.model.embedding, scaled_backward(0))
 
 
 def gradient_halved_between_stages(job: Job) -> None:
     if not job.model.post_process:
-        _output(job.model.decoder, _scaled_backward(0.5))
+        change_output(job.model.decoder, scaled_backward(0.5))
 
 
 def recomputed_with_another_scale(job: Job) -> None:
-    _input(job.attention.core_attention, lambda q: q * (1.2 if torch.is_grad_enabled() else 1))
+    change_input(
+        job.attention.core_attention, lambda q: q * (1.2 if torch.is_grad_enabled() else 1)
+    )
 
 
 def router_gradient_dropped(job: Job) -> None:
-    _output(job.mlp.router, _scaled_backward(0))
+    change_output(job.mlp.router, scaled_backward(0))
 
 
 def key_gradient_halved(job: Job) -> None:
-    _input(job.attention.core_attention, _scaled_backward(0.5), index=1)
+    change_input(job.attention.core_attention, scaled_backward(0.5), index=1)
 
 
 def logits_times_1_1(job: Job) -> None:
@@ -257,19 +259,21 @@ def documents_leak(job: Job) -> None:
         ends = packing.cu_seqlens_q[[0, -1]]
         return type(packing)(**{**vars(packing), "cu_seqlens_q": ends, "cu_seqlens_kv": ends})
 
-    _keyword(job.attention.core_attention, "packed_seq_params", as_one_document)
+    change_keyword(job.attention.core_attention, "packed_seq_params", as_one_document)
 
 
 def one_layer_without_rope(job: Job) -> None:
-    _keyword(job.attention, "rotary_pos_emb", torch.zeros_like)
+    change_keyword(job.attention, "rotary_pos_emb", torch.zeros_like)
 
 
 def positions_restart_halfway(job: Job) -> None:
-    _output(job.model.rotary_pos_emb, lambda table: table[: len(table) // 2].repeat(2, 1, 1, 1))
+    change_output(
+        job.model.rotary_pos_emb, lambda table: table[: len(table) // 2].repeat(2, 1, 1, 1)
+    )
 
 
 def keys_one_position_late(job: Job) -> None:
-    _keyword(job.attention, "rotary_pos_emb", lambda table: (table, table + table[1]))
+    change_keyword(job.attention, "rotary_pos_emb", lambda table: (table, table + table[1]))
 
 
 def cp_ranks_count_from_zero(job: Job) -> None:
@@ -284,7 +288,7 @@ def only_the_last_microbatch(job: Job) -> None:
         gradient.zero_()
         return tensor
 
-    _input(job.mlp, overwrite)
+    change_input(job.mlp, overwrite)
 
 
 def gradients_not_zeroed(job: Job) -> None:
@@ -325,12 +329,12 @@ def expert_bias_ignored(job: Job) -> None:
 
 
 def routing_weights_times_1_1(job: Job) -> None:
-    _output(job.mlp.router, lambda probs: probs * 1.1)
+    change_output(job.mlp.router, lambda probs: probs * 1.1)
 
 
 def one_experts_tokens_dropped(job: Job) -> None:
     if parallel_state.get_expert_model_parallel_rank() == 0:
-        _output(job.mlp.experts.local_experts[0], lambda x: x * 0)
+        change_output(job.mlp.experts.local_experts[0], lambda x: x * 0)
 
 
 def expert_bias_moves_backwards(job: Job) -> None:

@@ -1,0 +1,1 @@
+"""Converting with Megatron-Bridge"""
