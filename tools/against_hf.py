@@ -81,11 +81,12 @@ def list_right_cases(seed: int) -> Iterator[tuple[str, Case]]:
             if family == "gpt_oss" and name == "tp":  # Megatron splits no expert that has biases
                 case.megatron = {**case.megatron, EP: 2, "expert_tensor_parallel_size": 1}
             yield f"{family}, {name}", case
-    for name, fields in [
+    of_pretrained: list[tuple[str, dict[str, Any]]] = [
         ("one rank", {}),
         ("tp", {"megatron": {TP: 3}}),
         ("packed", {"is_packed": True}),
-    ]:
+    ]
+    for name, fields in of_pretrained:
         yield f"pretrained, {name}", replace(PRETRAINED, seed=chance.randrange(10**6), **fields)
 
 

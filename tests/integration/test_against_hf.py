@@ -195,7 +195,7 @@ class Model(transformers.LlamaForCausalLM):
 
 @BEYOND
 def test_bugs_that_all_layouts_have(tmp_path):
-    """On megatron-core 0.17, whose Megatron-Bridge knows no YaRN for Qwen3."""
+    """On megatron-core 0.17, whose Megatron-Bridge leaves out YaRN's default of `truncate`."""
 
     def check_with_a_clamp(result):
         folder = Path(shutil.copytree(result["original"], f"{result['records']}-original"))
@@ -208,8 +208,12 @@ def test_bugs_that_all_layouts_have(tmp_path):
         done = setup.run("-m", "mcore_fixes", "check", *arguments, HF_MODULES_CACHE=cache)
         return {"status": done.returncode, **json.loads(done.stdout)}
 
-    yarn = Case("qwen3", original={"rope_parameters": YARN})
-    fused = replace(yarn, is_packed=True, megatron={"apply_rope_fusion": True})
+    yarn = Case(
+        "qwen3",
+        original={"rope_parameters": {**YARN, "beta_fast": 32, "beta_slow": 1}},
+        dtype="float32",
+    )
+    fused = replace(yarn, is_packed=True, bug="rope-fusion-on")
     clamp = {"activation_func_clamp_value": 1.0, "bias_activation_fusion": True}
     with checker(tmp_path, bridge="0.4.2") as check:
         for fix_id, case, judge in [

@@ -95,7 +95,9 @@ def runs_that_meet_bugs(folder):
     "trainer, record, bugs",
     [
         (MEGATRON_LM, "resumed.log", {"uninitialized-grad-norm"}),
-        (BRIDGE, "resumed", {"uninitialized-grad-norm", "duplicated-linear-norm"}),
+        pytest.param(
+            BRIDGE, "resumed", {"uninitialized-grad-norm", "duplicated-linear-norm"}, marks=BEYOND
+        ),
     ],
     ids=["megatron-lm", "megatron-bridge"],
 )

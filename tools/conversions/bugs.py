@@ -63,6 +63,11 @@ def _in_fp8(tensor: Tensor) -> Tensor:
     return tensor + (tensor.to(torch.float8_e4m3fn).to(tensor.dtype) - tensor).detach()
 
 
+def _take_gelu(model: Any, layer: Any) -> None:
+    _set(layer.mlp, bias_activation_fusion=False, activation_func=torch.nn.functional.gelu)
+    layer.mlp.activation_func = torch.nn.functional.gelu
+
+
 def _core(layer: Any) -> Any:
     return layer.self_attention.core_attention
 
@@ -77,6 +82,8 @@ def _change_probabilities(layer: Any, change: Callable[[Tensor], Tensor]) -> Non
 
 
 BUGS: dict[str, Bug] = {
+    # No bug by itself. Bridge turns it off under YaRN, and other trainers do not.
+    "rope-fusion-on": lambda m, x: setattr(m.config, "apply_rope_fusion", True),
     "two-query-heads-swapped": lambda m, x: _swap(
         x.self_attention.linear_qkv.weight, slice(0, 64), slice(64, 128)
     ),
@@ -86,10 +93,7 @@ BUGS: dict[str, Bug] = {
     "norms-of-a-layer-swapped": lambda m, x: x.mlp.linear_fc1.layer_norm_weight.copy_(
         x.self_attention.linear_qkv.layer_norm_weight
     ),
-    "gelu-for-silu": lambda m, x: (
-        _set(x.mlp, bias_activation_fusion=False, activation_func=torch.nn.functional.gelu),
-        _set_attribute(x.mlp, "activation_func", lambda _: torch.nn.functional.gelu),
-    ),
+    "gelu-for-silu": _take_gelu,
     "attention-times-1.04": lambda m, x: change_output(x.self_attention, lambda t: t * 1.04),
     "mlp-input-in-fp8": lambda m, x: change_input(x.mlp.linear_fc2, _in_fp8),
     "rope-interleaved": lambda m, x: _set(x.self_attention, rotary_interleaved=True),

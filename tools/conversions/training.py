@@ -113,7 +113,7 @@ def forward(case: Case, data: Iterator[tuple[Tensor, ...]], model: Any) -> objec
     inputs: dict[str, Any] = {} if case.takes_logits else {"labels": labels, "loss_mask": mask}
     if case.is_packed:
         bounds = torch.tensor([0, case.length // 4 + 1, case.length], dtype=torch.int32)
-        longest = dict.fromkeys(["max_seqlen_q", "max_seqlen_kv"], case.length)
+        longest: dict[str, Any] = dict.fromkeys(["max_seqlen_q", "max_seqlen_kv"], case.length)
         inputs["packed_seq_params"] = PackedSeqParams("thd", bounds, bounds, **longest)
 
     def loss(output: Tensor) -> object:

@@ -1,4 +1,4 @@
-"""Converts a Hugging Face model with Megatron-Bridge 0.8, and fine-tunes it in Bridge's own loop."""
+"""Converts a Hugging Face model with Megatron-Bridge 0.8, and fine-tunes it in Bridge's loop."""
 
 from . import _running  # isort: skip
 

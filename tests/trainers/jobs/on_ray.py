@@ -1,4 +1,4 @@
-"""Starts a local Ray, and prints what the plugin does in a worker with and without its variables."""
+"""Starts a local Ray, and prints what the plugin does in a worker with its variables or none."""
 
 import json
 import os
