@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Iterator, NamedTuple, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence
 
 import black
 import isort
@@ -66,18 +66,18 @@ def list_patched_files(patches: Sequence[Patch]) -> Iterator[Patched]:
 
 
 def formatting_problems(file: Patched) -> Iterator[str]:
-    added = file.added_lines()
-    if added:
-        formatted = black.format_str(file.after, mode=BLACK, lines=[(n, n) for n in added])
-        if formatted != file.after:
-            yield f"{file.label}: black would change {find_changed_lines(file.after, formatted)}"
-    # Some of upstream's files are out of order already.
-    moved_before, moved_after = (
-        len(find_changed_lines(text, isort.code(text, config=ISORT)))
-        for text in (file.before, file.after)
-    )
-    if moved_after > moved_before:
+    """Some of upstream's files are not as today's formatters would have them, so we compare."""
+    lines = [(line, line) for line in file.added_lines()]
+    may_be_ours = lines and black.format_str(file.after, mode=BLACK, lines=lines) != file.after
+    if may_be_ours and _is_worse(file, lambda text: black.format_str(text, mode=BLACK)):
+        yield f"{file.label}: black would change it"
+    if _is_worse(file, lambda text: isort.code(text, config=ISORT)):
         yield f"{file.label}: isort would move an import"
+
+
+def _is_worse(file: Patched, reformat: Callable[[str], str]) -> bool:
+    before, after = (find_changed_lines(text, reformat(text)) for text in (file.before, file.after))
+    return len(after) > len(before)
 
 
 def pylint_problems(files: Sequence[Patched]) -> Iterator[str]:
