@@ -130,7 +130,9 @@ class LayerHooks:
             handles.append(block.register_forward_hook(partial(self.take_output, name)))
             norm, router = getattr(layer, NORMS[kind], None), getattr(block, "router", None)
             if index > 0 and isinstance(norm, Module):
-                handles.append(norm.register_forward_pre_hook(partial(self.take_stream, index)))
+                # First, since FSDP's hook can swap the stream for a view that only the norm uses.
+                hook = partial(self.take_stream, index)
+                handles.append(norm.register_forward_pre_hook(hook, prepend=True))
             if isinstance(router, Module):
                 handles.append(router.register_forward_hook(partial(self.take_routes, name)))
         return handles
