@@ -95,7 +95,8 @@ reset_position_ids sequence_parallel use_checkpoint_opt_param_scheduler use_dist
 use_cpu_initialization use_megatron_fsdp variable_seq_lengths async_save optimizer_cpu_offload
 rotary_interleaved swiglu use_persistent_ckpt_worker use_precision_aware_optimizer
 moe_shared_expert_overlap moe_layer_recompute recompute_activations is_hybrid_model
-use_rotary_position_embeddings use_torch_fsdp2 attention_output_gate
+use_rotary_position_embeddings use_torch_fsdp2 attention_output_gate moe_router_fusion qk_clip
+overlap_moe_expert_parallel_comm init_model_with_meta_device overlap_cpu_optimizer_d2h_h2d
 """
 _BALANCING = "aux_loss seq_aux_loss global_aux_loss sinkhorn quantile_balancing none"
 _WITH_DEFAULT = {
@@ -107,6 +108,11 @@ _WITH_DEFAULT = {
     "apply_rope_fusion": Setting(parse_bool, True, "--no-rope-fusion"),
     "bias_swiglu_fusion": Setting(parse_bool, True, "--no-bias-swiglu-fusion"),
     "masked_softmax_fusion": Setting(parse_bool, True, "--no-masked-softmax-fusion"),
+    "gradient_accumulation_fusion": Setting(parse_bool, True, "--no-gradient-accumulation-fusion"),
+    "mlp_chunks_for_training": Setting(parse_size, 1),
+    "moe_expert_capacity_factor": Setting(parse_coefficient),
+    "dsa_indexer_loss_coeff": Setting(parse_coefficient),
+    "optimizer": Setting(parse_text, "adam"),
     "moe_router_bias_update_rate": Setting(parse_coefficient, 1e-3),
     "recompute_modules": Setting(parse_words),
     "experimental_attention_variant": Setting(parse_text),

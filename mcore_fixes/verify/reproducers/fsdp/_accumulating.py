@@ -14,6 +14,12 @@ RIGHT = 4
 
 
 def sum_of_two_means(module: ModuleType, strategy: str, dtype: torch.dtype) -> object:
+    return first_gradient(module, dtype, microbatches=2, zero_dp_strategy=strategy)
+
+
+def first_gradient(
+    module: ModuleType, dtype: torch.dtype, microbatches: int, **options: object
+) -> object:
     """The ranks have gradients 1 and 3 in each microbatch. The weights fill both ranks' shards."""
     layer = torch.nn.Linear(64, 64, bias=False).to(dtype).cuda()
     device = layer.weight.device
@@ -25,12 +31,13 @@ def sum_of_two_means(module: ModuleType, strategy: str, dtype: torch.dtype) -> o
         dp_shard_dim="dp",
         tp_dim="tp",
         fsdp_unit_modules=[torch.nn.Linear],
-        zero_dp_strategy=strategy,
         device=device,
+        **options,
     )
-    for _ in range(2):
+    for _ in range(microbatches):
         inputs = on_device([1 + 2 * dist.get_rank()] * 64).to(dtype)
         model(inputs.requires_grad_()).sum().backward()
-    model.finish_grad_sync()
+    if not model.model_auto_sync:
+        model.finish_grad_sync()
     [weight] = model.parameters()
     return plain(weight.grad.to_local()[0, 0])
