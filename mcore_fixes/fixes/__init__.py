@@ -13,12 +13,17 @@ from ..fix import Fix
 # The fixes that wrap a function which another fix wraps too. An earlier one is nearer to upstream's
 # code: it sees the arguments last, and the result first.
 ORDER = """
+chunked-aux-loss replay-recompute frozen-input-recompute padding-mask-dropped overlap-early-reduce
+deferred-wgrad fsdp-lone-rank-grad fsdp-fused-wgrad expert-bias-counts expert-bias-rounded
+padding-takes-capacity meta-tied-embeddings mtp-embedding-lr
 optimizer-mixed-dtypes dataset-loss-mask dataset-pad-is-eod fsdp-bf16-scale fsdp-zero1-gradient
+fsdp-sync-reduce
 gdn-norm-gradient aux-loss-scale cp-masked-loss empty-microbatch mtp-packed-targets
 expert-grad-group expert-grad-norm expert-row-bias global-aux-loss seq-aux-loss-length
 duplicated-linear-norm muon-gated-qkv offload-adam-step offload-stale-weights resume-adam-step
 resume-lr uninitialized-grad-norm mtp-learned-positions pipeline-dtype pipeline-shape
 fused-rope mla-tp-gradients mrope-packed yarn-packed bridge-group-routing bridge-ignored-settings
+indexer-loss-scale resume-without-is-loading
 """.split()  # noqa: SIM905
 
 
