@@ -29,6 +29,7 @@ from .oracle.drawing import draw
 from .oracle.options import case_of
 
 FAILURES = ("differs", "broke")
+FOR_MUON = ("emerging-optimizers==0.3.0", "absl-py==2.3.1")
 Oracle = Callable[[str], Any]
 
 
@@ -122,7 +123,7 @@ def main() -> int:
     arguments = parse_arguments()
     release = arguments.release
     te = arguments.transformer_engine or environments.TE_FOR_TORCH[release.torch]
-    setup = environments.setup_for(release).beside(f"transformer-engine=={te}")
+    setup = environments.setup_for(release).beside(f"transformer-engine=={te}", *FOR_MUON)
     kinds: Counter[str] = Counter()
     failures = []
     with oracle(setup, arguments.verbose, arguments.keep_in) as verdict:

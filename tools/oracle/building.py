@@ -159,6 +159,16 @@ def _find_wrapper(case: Case) -> Any:
     return TorchFullyShardedDataParallel if case.fsdp else DistributedDataParallel
 
 
+def _make_optimizer(config: OptimizerConfig, models: list[Any]) -> MegatronOptimizer:
+    """Muon is the distributed one, which gives each rank whole weights."""
+    if config.optimizer != "muon":
+        return get_megatron_optimizer(config, models)
+    if not hasattr(config, "use_layer_wise_distributed_optimizer"):
+        raise Refused("the oracle runs Muon from megatron-core 0.17")
+    config.use_layer_wise_distributed_optimizer = True
+    return get_megatron_optimizer(config, models)
+
+
 def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]:
     """This rank's chunks under DDP, and their optimizer."""
     if case.needs_te and projects.folder("transformer-engine") is None:
@@ -197,7 +207,7 @@ def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]
         for index, chunk in enumerate(chunks)
     ]
     try:
-        optimizer = get_megatron_optimizer(optimizer_config, models)
+        optimizer = _make_optimizer(optimizer_config, models)
     except ValueError as error:  # as a fix that stops the job raises it
         raise Refused(error) from error
     if case.loads_weights_late:

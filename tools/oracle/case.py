@@ -97,6 +97,7 @@ class Case:
     gathers_logits: bool = False
     reduces_a_view: bool = False
     padding: tuple[int, int] | None = None  # the pad token, and how many follow every row's end
+    has_padding_mask: bool = False  # for the router
     fsdp: str = ""  # "megatron" or "torch", for that in the place of DDP
     rotary_base: int = 10000
     # These take English text. The second is a file of weights, which `check` trains and writes.

@@ -13,7 +13,8 @@ swiglu rmsnorm gqa qk-norm untied mla mtp recompute selective fused-wgrad overla
 overlap-param usual-adam learned-positions per-token uneven empty no-init frozen sinks
 packed hybrid resume reshard
 """
-WITH_EXPERTS = "alltoall z-loss seq-aux global-aux expert-bias shared-expert biases"
+WITH_EXPERTS = "alltoall z-loss seq-aux global-aux expert-bias shared-expert biases padding-mask"
+FSDP_KINDS = ("fsdp", "zero1", "no-shard")
 CP_KINDS = ("cp", "cp-a2a", "cp-gather")
 # docs/development.md gives the reason for each pair.
 NEVER_TOGETHER = [
@@ -25,6 +26,8 @@ NEVER_TOGETHER = [
     ("hybrid", "packed"),
     ("global-aux", "reshard"),
     ("global-aux", "packed"),
+    *((kind, other) for kind in FSDP_KINDS for other in ("pp", "vpp", "resume", "reshard", "muon")),
+    *(("muon", other) for other in ("dist-opt", "overlap-param", "resume", "reshard")),
 ]
 ONLY_WITH = {
     ("global-aux", "uneven"): "per-token",
@@ -40,6 +43,8 @@ def draw(chance: random.Random, is_bf16: bool, has_experts: bool) -> str:
         layout = _draw_layout(chance, has_experts)
         kinds = {word.rstrip("34") for word in layout}
         candidates = ANY_MODEL.split() + (2 * WITH_EXPERTS.split() if has_experts else [])
+        candidates += 2 * [chance.choice(FSDP_KINDS)] if "dp" in kinds else []
+        candidates += 2 * ["muon"] if is_bf16 else []
         candidates += ["defer"] if kinds & {"pp", "vpp"} else []
         candidates += ["overlap-p2p"] if "vpp" in kinds else []
         options = list(dict.fromkeys(chance.sample(candidates, chance.randint(1, 5))))

@@ -6,7 +6,7 @@ import hashlib
 import os
 from functools import partial
 from pathlib import Path
-from typing import Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,6 +80,12 @@ def forward(
         return total, count, (total.item(), count.item())
 
     inputs = {"labels": labels, "loss_mask": mask.float()}
+    if case.has_padding_mask and case.padding:
+        inputs["padding_mask"] = positions >= case.seq_length - case.padding[1]
+        chunk: Any = weights.bare(model)
+        if chunk.config.sequence_parallel and not chunk.pre_process:  # which cuts it by itself
+            group = parallel_state.get_tensor_model_parallel_group()
+            inputs["padding_mask"] = inputs["padding_mask"].chunk(group.size(), 1)[group.rank()]
     if case.is_packed:  # two documents of unequal lengths
         bounds = torch.tensor([0, length // 4 + 1, length], dtype=torch.int32).cuda()
         packing = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=length, max_seqlen_kv=length)
