@@ -1,5 +1,6 @@
 """Each fix with other people's wrappers above and beneath it, as trainers install them."""
 
+import inspect
 import sys
 
 import pytest
@@ -12,6 +13,7 @@ from mcore_fixes.verify import worker
 from mcore_fixes.verify.reproducers import _pipeline
 from mcore_fixes.verify.reproducers._common import on_device, plain
 from mcore_fixes.verify.reproducers.loss import gathered_logits_loss, label_smoothing
+from mcore_fixes.verify.reproducers.moe import _model
 from megatron.core import tensor_parallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.pipeline_parallel import p2p_communication as p2p
@@ -249,3 +251,45 @@ def test_trainer_that_marks_uninitialised_weights_itself(with_theirs):
     if not has_bug("uninitialized-grad-norm"):
         pytest.skip("upstream's own marks refuse theirs")
     assert on_ranks(work) == [5, 5]
+
+
+def test_replayed_routes_reach_the_recompute_of_a_model_with_a_frozen_input():
+    """Two fixes wrap `checkpoint`, and one of them looks into the function that it is given."""
+    replaying = pytest.importorskip("megatron.core.transformer.moe.router_replay")
+    replay, action = replaying.RouterReplay, replaying.RouterReplayAction
+
+    def work():
+        import_plugin()
+        full = {"recompute_method": "uniform", "recompute_num_layers": 1}
+        model = _model.build(moe_enable_routing_replay=True, recompute_granularity="full", **full)
+        model.embedding.requires_grad_(False)
+        replay.set_global_router_replay_action(action.REPLAY_FORWARD)
+        replay.set_replay_data([torch.ones(8, 1).long()])
+        losses = _model.run(model)
+        replay.set_replay_data([torch.zeros(8, 1).long()])
+        losses.sum().backward()
+        experts = model.decoder.layers[0].mlp.experts.local_experts
+        return [bool(each.linear_fc2.weight.grad.any()) for each in experts]
+
+    assert on_ranks(work, 1) == [[False, True]]
+
+
+def test_capacity_beside_a_trainers_own_routing(with_theirs):
+    """verl replaces TopKRouter.routing, and calls the dropping under a name of its own."""
+    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.moe.router import TopKRouter
+
+    if "padding_mask" not in inspect.signature(TopKRouter.forward).parameters:
+        pytest.skip("This router takes no padding mask.")
+
+    def routing(self, logits, *args, **kwargs):
+        probs, routes = moe_utils.topk_routing_with_score_function(logits.flatten(0, 1), 1, True)
+        return moe_utils.apply_router_token_dropping(
+            probs, routes, router_topk=1, capacity_factor=1
+        )
+
+    def work():
+        with_theirs(lambda: setattr(TopKRouter, "routing", routing))
+        return worker.run("padding-takes-capacity", "megatron-core")
+
+    assert on_ranks(work, 1) == [4]
