@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from enum import Enum
 
-# In place of a value that the input does not fix. No setting takes a text with "${" in it.
-UNKNOWN = "${}"
-MAYBE = "${?}"  # as the value of a flag that may not be there at all
-MORE_FLAGS = "${@}"  # in place of a word that may hold any flags
+# Marks stand in the place of what the input does not fix. No setting takes a text with "${" in it,
+# and no command line holds a NUL.
+MARK = "${\0"
+UNKNOWN = MARK + "}"  # a value
+MORE_FLAGS = MARK + "@}"  # any number of words, with any flags
+MAYBE = re.compile(r"\$\{\0\?([^}]*)\}")  # a flag that may be there or not, with its values
+ANY_MARK = re.compile(r"\$\{\0[^}]*\}")
+
+
+def maybe(option: str) -> str:
+    return option if MAYBE.fullmatch(option) else f"{MARK}?{option.partition('=')[0]}=}}"
 
 
 class Form(Enum):
@@ -31,5 +39,5 @@ class Candidates:
     versions: dict[str, str] = field(default_factory=dict)  # that the input names, by project
     plugin_line: str | None = None  # that mcore-fixes wrote at start-up
     remarks: list[str] = field(default_factory=list)
-    # A script's job as it is if the environment and the command line change nothing.
-    unattended: Candidates | None = None
+    resembles_megatron_lm: bool = False  # by its flags, though its script has another name
+    likely: Candidates | None = None  # the job as it is if nothing unknown changes it

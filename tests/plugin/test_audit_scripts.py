@@ -29,11 +29,21 @@ SCRIPTS = [
         UNKNOWN,
         UNKNOWN,
     ),
-    (f'if [ -n "$BIG" ]; then S=--sequence-parallel; fi\n{RUN} {SIZE} 2 $S', 2, UNKNOWN),
+    (f'if [ -n "$BIG" ]; then S=--sequence-parallel; fi\n{RUN} {SIZE} 2 $S', UNKNOWN, UNKNOWN),
+    (f'S=\nif [ -n "$BIG" ]; then S=--sequence-parallel; fi\n{RUN} {SIZE} 2 $S', 2, UNKNOWN),
     (f"for N in 2 4; do {RUN} {SIZE} $N; done", UNKNOWN, False),
-    (f"{RUN} {SIZE} 2 $EXTRA_ARGS", 2, UNKNOWN),
-    (f"{RUN} {SIZE} 2 $MORE", 2, UNKNOWN),
-    (f'{RUN} {SIZE} 2 "$@"', 2, UNKNOWN),
+    (f"{RUN} {SIZE} 2 $EXTRA_ARGS", UNKNOWN, UNKNOWN),
+    (f"{RUN} $MORE {SIZE} 2", 2, UNKNOWN),
+    (f'{RUN} {SIZE} 2 "$@"', UNKNOWN, UNKNOWN),
+    (f'{RUN} --wandb-exp-name "start #3 $(echo 1)" {SIZE} 2 \\', 2, False),
+    (f"{RUN} {SIZE} 2 --use-flash-attn $MORE", UNKNOWN, UNKNOWN),
+    (f"{RUN} --bf16 {{{{layout}}}}", UNKNOWN, UNKNOWN),
+    (f"N=2\nsource ./absent.sh\n{RUN} {SIZE} $N", UNKNOWN, False),
+    (f"source ./absent.sh\nN=2\n{RUN} {SIZE} $N", 2, False),
+    (f'N=1\nexport "N=4"\n{RUN} {SIZE} $N', 4, False),
+    (f"N=1\n(( N *= 4 ))\n{RUN} {SIZE} $N", UNKNOWN, False),
+    (f"N=4\nf() {{ local N=1; }}\nf\n{RUN} {SIZE} $N", 4, False),
+    (f"go() {{ shift; {RUN} {SIZE} $1; }}\ngo 1 4", 4, False),
     (f"{RUN} {SIZE} $(echo 2)", UNKNOWN, False),
     (f'C="{RUN} {SIZE} 2"\necho $C --sequence-parallel >&2\neval $C', 2, False),
     (f'N=4\nbash -c "{RUN} {SIZE} $N" 2>&1 | cat', 4, False),
@@ -75,7 +85,8 @@ def test_what_is_certain_holds_in_every_environment(script, text, tp, sp):
         environment = {"PATH": f"{file.parent}:{os.environ['PATH']}", **variables}
         printed = subprocess.check_output(["bash", file, *arguments], env=environment, text=True)
         for command in printed.splitlines():
-            [real] = recipe.read(None, command.split())
+            words = [word for word in command.split() if word[0] not in "#{"]
+            [real] = recipe.read(None, words)
             assert job.settings.items() <= real.settings.items()
             assert variables or job.likely.items() <= real.settings.items()
 
@@ -84,6 +95,28 @@ def test_the_dp_size_of_an_sbatch_script(script):
     launch = "srun torchrun --nnodes $SLURM_NNODES --nproc_per_node 8 pretrain_gpt.py"
     [job] = recipe.read(script(f"#SBATCH --nodes=4\n{launch} {SIZE} 2"))
     assert job.likely["data_parallel_size"] == 16 and "data_parallel_size" not in job.settings
+
+
+@pytest.mark.parametrize("options, size", [("", 8), ("--ntasks=4", None), ("-l", 8)])
+def test_the_dp_size_of_slurms_tasks(script, options, size):
+    header = "#SBATCH --nodes=2\n#SBATCH --ntasks-per-node=8"
+    [job] = recipe.read(script(f"{header}\nsrun {options} python pretrain_gpt.py {SIZE} 2"))
+    assert job.likely.get("data_parallel_size") == size
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f'{RUN} {SIZE} 2 "$@" $EXTRA_ARGS',
+        f"N=2\nsource venv/bin/activate\n{RUN} {SIZE} $N",
+        f"export N=2\nsrun bash -c '{RUN} {SIZE} $N'",
+        f'A=({SIZE} 2)\nfor d in $DATA; do A+=(--data-path $d); done\n{RUN} "${{A[@]}}"',
+        f'C="{RUN} {SIZE} 2"\n[ -n "$BIG" ] && C="nsys profile $C"\n$C',
+        f"IFS=$'\\n\\t'\nN=2\n{RUN} {SIZE} $N",
+    ],
+)
+def test_what_a_script_most_likely_passes_can_still_expose_it(script, text):
+    assert recipe.read(script(text))[0].likely[TP] == 2
 
 
 def test_each_launch_is_a_job(script):
@@ -105,7 +138,7 @@ def test_nothing_is_run(script, tmp_path):
         ("A=xx\n" + "A=$A$A\n" * 40, "grows beyond"),
         ("f() { f; }\nf", "nested too deeply"),
         ("source job.sh", "nested too deeply"),
-        ("for a in 1; do " * 30 + "ls" + "; done" * 30, "too intricate"),
+        ("".join(f"f{n}() {{ f{n + 1}; f{n + 1}; }}\n" for n in range(30)) + "f0", "too intricate"),
     ],
     ids=range(6),
 )
