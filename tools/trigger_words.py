@@ -22,6 +22,7 @@ WITHOUT_FLAG = {
     "gated_delta_net": "GatedDeltaNet layers",
     "mamba": "Mamba layers",
     "megatron_bridge": "Megatron-Bridge's converter",
+    "peft": "an adapter",
     "nemo_1": "NeMo 1",
     "variable_seq_lengths": "`variable_seq_lengths`",
     "virtual_pipeline_model_parallel_size": "the interleaved schedule",

@@ -8,6 +8,7 @@ from argparse import Namespace
 from .. import audit, projects, recipe
 from ..audit import DEPENDS, EXPOSED, Finding, Job, versions
 from ..engine import registry
+from ..recipe import hugging_face
 from ..recipe.settings import FORMS, Unreadable
 from ..triggers import CORE, TE
 from . import audit_output
@@ -20,7 +21,10 @@ def run(arguments: Namespace) -> int:
     try:
         jobs = _read_jobs(arguments)
     except (Unreadable, OSError) as error:
-        why = f"{error.strerror}. {FORMS}" if isinstance(error, OSError) else error
+        why = str(error)
+        if isinstance(error, OSError):
+            is_the_models = arguments.model and str(arguments.model) in str(error.filename)
+            why = f"{error.strerror}{f': {error.filename}' if is_the_models else ''}. {FORMS}"
         complain(f"cannot audit {arguments.path or 'that'}: {why}")
         return UNREADABLE
 
@@ -41,7 +45,10 @@ def _read_jobs(arguments: Namespace) -> list[Job]:
     given = {CORE: arguments.release, TE: arguments.transformer_engine}
     jobs = []
     release = arguments.release or projects.version(CORE)
-    for each in recipe.read(arguments.path, arguments.flags, arguments.trainer, release):
+    path, model = arguments.path, arguments.model
+    if path and path.name == hugging_face.NAME and (model or arguments.flags):
+        path, model = model, path
+    for each in recipe.read(path, arguments.flags, arguments.trainer, release, model):
         chosen, remarks = versions.choose(each.source.versions, given)
         jobs.append(Job(each._replace(remarks=[*remarks, *each.remarks]), chosen))
     return jobs
@@ -49,7 +56,6 @@ def _read_jobs(arguments: Namespace) -> list[Job]:
 
 def _as_json(jobs: list[Job], findings: list[Finding]) -> dict[str, object]:
     return {
-        "versions": jobs[-1].versions,
         "jobs": [
             {
                 "place": each.source.place,

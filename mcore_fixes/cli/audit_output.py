@@ -36,7 +36,8 @@ def show(jobs: list[Job], findings: list[Finding]) -> None:
     for finding in allowed:
         _show_allowed(finding)
     if undecided:
-        say(f"\nFor {len(undecided)}, the input does not say. Flags after `--` can add to a file.")
+        advice = "Add the model's config.json, or flags after `--`."
+        say(f"\nFor {len(undecided)}, the input does not say. {advice}")
     for fix, judgement, _ in undecided:
         say(f"{DEPENDS}: {fix.id} ({fix.damage.value})")
         say_beside("  missing", ", ".join(judgement.missing), INDENT)

@@ -7,22 +7,32 @@ and what the rest default to (`trainers`), and Megatron's own rules add the othe
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
 from ..triggers import CORE
-from . import aliases, flags, inputs, interpolation, trainers
+from . import aliases, flags, hugging_face, inputs, interpolation, trainers
 from .aliases import NOT_UNDERSTOOD
 from .candidates import Candidates, Form
 from .derived import add_derived
-from .settings import DEFAULTS, FALSE, FORMS, NOTHING, Settings, Unreadable, in_release
+from .settings import DEFAULTS, FORMS, NOTHING, TRUE, Settings, Unreadable, in_release
 from .trainers import Trainer
 
 # Megatron-Bridge's dataset has these too, with values that say nothing of the job.
 NOT_THE_JOBS = ("dataset.context_parallel_size", "dataset.data_parallel_size")
 FALLBACKS = (
-    "The script is taken to run with no argument and no variable set for it. What only follows "
-    "from that can expose the run, but cannot clear it."
+    "Some settings are only likely: they hold if no argument, variable or unread file changes "
+    "them. Those can expose the run, but cannot clear it."
+)
+GUESSED = (
+    "The trainer is a guess, so its defaults can expose the run, but cannot clear it. Name it "
+    "with --trainer."
+)
+MODEL_BESIDE = (
+    "The config.json in the same folder may be the run's model, so it can expose the run. Name it "
+    "after the recipe, and it can clear the run too."
 )
 
 
@@ -31,7 +41,7 @@ class Recipe(NamedTuple):
 
     trainer: str
     settings: Settings
-    likely: Settings  # also with a script's fallbacks, which its environment may have replaced
+    likely: Settings  # also with fallbacks, which the job's environment may have replaced
     source: Candidates
     remarks: list[str]
 
@@ -41,35 +51,49 @@ def read(
     typed: Sequence[str] = (),
     trainer: str | None = None,
     release: str | None = None,
+    model: Path | None = None,
 ) -> list[Recipe]:
     """The jobs in a file or folder, or in the typed flags. With both, the flags add to the file.
 
-    A job that does not name its megatron-core takes the defaults of `release`.
+    A job that does not name its megatron-core takes the defaults of `release`. `model` is a Hugging
+    Face config, which gives what the job leaves out.
     """
     if path is None:
         jobs, added = [flags.read_typed(typed)], {}
     else:
         jobs = inputs.extract(path)
         added = _gather(flags.read_typed(typed), trainers.OTHER) if typed else {}
+    of_the_model = hugging_face.read(model) if model else {}
+    beside = _read_model_beside(path) if path and not model else {}
     recipes: list[Recipe] = []
-    seen = set()
+    seen, refusals = set(), []
     for job in jobs:
-        likely = job.unattended or job
-        profile = trainers.TRAINERS[trainer] if trainer else trainers.recognise(likely)
-        if profile.switch and likely.texts.get(profile.switch, "true").lower() in FALSE:
-            raise Unreadable(f"{profile.switch} is false, so this job does not train with Megatron")
+        likely = job.likely or job
+        profile, is_sure = (
+            (trainers.TRAINERS[trainer], True) if trainer else trainers.recognise(likely)
+        )
+        if switch := _find_other_backend(likely, profile):
+            refusals.append(f"by its {switch}, this job does not train with Megatron")
+            continue
         if not _gather(likely, profile).keys() & DEFAULTS.keys():
             continue
         core = job.versions.get(CORE) or release
-        certain, assumed = (_complete(each, profile, added, core) for each in (job, likely))
+        sure_of = profile if is_sure else trainers.OTHER
+        certain = _complete(job, sure_of, of_the_model, added, core)
+        assumed = _complete(likely, profile, of_the_model, added, core)
         remarks = [*job.remarks, _describe_defaults(job, profile), profile.remark]
         if certain != assumed:
-            remarks.append(FALLBACKS)
+            remarks.append(FALLBACKS if is_sure else GUESSED)
+        if beside and (with_model := _complete(likely, profile, beside, added, core)) != assumed:
+            assumed = with_model
+            remarks.append(MODEL_BESIDE)
         recipe = Recipe(profile.name, certain, assumed, job, list(filter(None, remarks)))
         identity = repr((recipe.likely, recipe.settings, job.versions, job.plugin_line))
         if identity not in seen:
             seen.add(identity)
             recipes.append(recipe)
+    if not recipes and refusals:
+        raise Unreadable(refusals[0])
     if not recipes:
         raise Unreadable(
             "it has no block of arguments, and no parallel sizes or other settings of Megatron's. "
@@ -78,10 +102,30 @@ def read(
     return recipes
 
 
-def _complete(job: Candidates, trainer: Trainer, added: Settings, release: str | None) -> Settings:
+def _read_model_beside(path: Path) -> Settings:
+    file = path.parent / hugging_face.NAME
+    with suppress(Unreadable, OSError):  # which is then some other config.json
+        if path.is_file() and file.is_file() and file != path:
+            return hugging_face.read(file)
+    return {}
+
+
+def _find_other_backend(job: Candidates, trainer: Trainer) -> str:
+    """The key that says so, if the job does not train with Megatron."""
+    for key, text in job.texts.items() if trainer.switch else ():
+        is_ours = "megatron" in text.lower() or text.lower() in TRUE or "${" in text
+        if re.fullmatch(trainer.switch, key) and not is_ours:
+            return key
+    return ""
+
+
+def _complete(
+    job: Candidates, trainer: Trainer, model: Settings, added: Settings, release: str | None
+) -> Settings:
     defaults = trainer.defaults if _takes_defaults(job) else {}
     left_out = _translate_all(job.left_out, list(job.left_out))
-    found = {**in_release({**defaults, **left_out}, release), **_gather(job, trainer), **added}
+    given = _gather(job, trainer)
+    found = {**model, **in_release({**defaults, **left_out}, release), **given, **added}
     if trainer.adjust:
         trainer.adjust(found)
     if trainer is not trainers.OTHER:
@@ -109,12 +153,13 @@ def _describe_defaults(job: Candidates, trainer: Trainer) -> str:
 def _gather(job: Candidates, trainer: Trainer) -> Settings:
     """The settings that the input gives, in the trainer's sections."""
     by_section: dict[str, list[str]] = {}
-    for key in job.texts:
+    written = trainer.prepare(job.texts)
+    for key in written:
         section = key.replace("._target_", "").rpartition(".")[0]
         is_read = section in trainer.sections or section in trainer.overriding
         if is_read and aliases.translate(key, "") and key not in NOT_THE_JOBS:
             by_section.setdefault(key if key in trainer.overriding else section, []).append(key)
-    texts = interpolation.resolve(job.texts, (key for keys in by_section.values() for key in keys))
+    texts = interpolation.resolve(written, (key for keys in by_section.values() for key in keys))
 
     found: Settings = {}
     for section in trainer.sections:

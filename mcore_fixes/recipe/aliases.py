@@ -37,6 +37,8 @@ ALIASES = {
     "policy.generation.colocated.enabled": "colocated",
     "torch_dtype": "precision",
     "train_micro_batch_size": "micro_batch_size",
+    "trainer.placement.policy_num_gpus_per_node": "nproc_per_node",
+    "trainer.placement.policy_num_nodes": "nnodes",
     "trainer.devices": "nproc_per_node",
     "use_custom_fsdp": "use_megatron_fsdp",
 }

@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 from typing import Dict
 
-from . import yaml_files
+from . import configs, documents
 from .candidates import UNKNOWN, Candidates, Form
 from .settings import FORMS, Unreadable
 
@@ -58,8 +58,7 @@ def read_folder(folder: Path) -> Candidates:
                 problem = error
         for name in YAML:
             if (place / name).is_file():
-                with (place / name).open("rb") as stream:
-                    return yaml_files.read(stream.read(yaml_files.LARGEST + 1), place)
+                return configs.read(documents.read_file(place / name), place)
     raise problem
 
 
@@ -80,7 +79,7 @@ def read_file(file: Path) -> Candidates:
     except (Unreadable, OSError):
         raise
     except Exception as error:  # a damaged pickle can raise anything
-        why = f"{type(error).__name__}: {error}"
+        why = type(error).__name__
         raise Unreadable(f"{file.name} is damaged, or not a checkpoint ({why}). {FORMS}") from error
     if not isinstance(arguments, dict):
         raise Unreadable(f"{file.name} holds no arguments; try the job's log. {FORMS}")

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from .aliases import NOT_UNDERSTOOD, VIRTUAL
-from .settings import DEFAULTS, Settings
+from .settings import DEFAULTS, KNOWN, Settings, parse_text
 
 TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
 CP, EP = "context_parallel_size", "expert_model_parallel_size"
@@ -19,6 +19,7 @@ def add_derived(given: Settings) -> Settings:
     found = dict(given)
     # Few inputs bother to give this rate, and a rate above 0 clears no run.
     found.setdefault("moe_router_bias_update_rate", DEFAULTS["moe_router_bias_update_rate"])
+    found.setdefault("moe_use_legacy_grouped_gemm", False)  # nor does this value
     _derive_layers(found)
     _derive_recompute(found)
     _derive_virtual_stages(found)
@@ -27,7 +28,12 @@ def add_derived(given: Settings) -> Settings:
         found["use_distributed_optimizer"] = True
     if _are_known(found, "overlap_p2p_comm"):
         found.setdefault("batch_p2p_comm", not found["overlap_p2p_comm"])
-    return {name: value for name, value in found.items() if value is not NOT_UNDERSTOOD}
+    # No verdict needs more of a path or a name than that it is given, and it may hold a secret.
+    return {
+        name: "given" if value and KNOWN[name].parse is parse_text else value
+        for name, value in found.items()
+        if value is not NOT_UNDERSTOOD
+    }
 
 
 def _are_known(found: Settings, *names: str) -> bool:
@@ -49,11 +55,14 @@ def _derive_layers(found: Settings) -> None:
     pattern, spec = _get_pattern(found), found.get("spec")
     if pattern is NOT_UNDERSTOOD:
         found.update(mamba=pattern, gated_delta_net=pattern)
-        found["mtp_num_layers"] = found.get("mtp_num_layers") or pattern
+        for name in ("mtp_num_layers", "multi_latent_attention"):
+            found[name] = found.get(name) or pattern
     elif pattern:
         found["mamba"] = "M" in pattern
         if "G" in pattern:
             found["gated_delta_net"] = True
+        if "D" in pattern or "+" in pattern:
+            found["multi_latent_attention"] = True
         if "/" in pattern:
             found["mtp_num_layers"] = pattern.count("/")
     elif isinstance(spec, str) and re.search("mamba|hybrid", spec, re.IGNORECASE):

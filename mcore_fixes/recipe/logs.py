@@ -18,6 +18,7 @@ LONGEST_BLOCK = 16 * 2**20  # bytes, with other ranks' lines in between
 LONGEST_OPEN_BLOCK = 2**18  # if no line marks its end
 LONGEST_LINE = 1000
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+FOLDED_BY_RAY = re.compile(r"\[repeated \d+x across cluster\].*")
 ENTRY = re.compile(r"( *)(?:([a-z_]\w*):(?: (.*))?|- (.*))")
 NEMO_GROUPS = {
     "tensor_model_parallel_size": "All tensor model parallel group ranks: [[",
@@ -28,7 +29,7 @@ NEMO_GROUPS = {
     "data_parallel_size": "has data parallel group : [",
 }
 VERSION_LINES = {CORE: b"Megatron-Core version ..", TE: b"Transformer Engine version .."}
-PLUGIN_LINE = re.compile(r"mcore-fixes \S+ on .* off, \d+ failed\.")
+PLUGIN_LINE = re.compile(r"mcore-fixes [\w.+]+ on [\w .,:+-]* off, \d+ failed\.")
 VERSION = r"(\d+\.\d+[\w.+]*\w|\d+\.\d+)"
 # What Megatron-Bridge's summary leaves out if it is megatron-core's default, or None.
 _AS_MEGATRON_LM = """
@@ -203,4 +204,6 @@ def _unwrap(line: str) -> str:
         except (ValueError, RecursionError):
             return ""
         line = str(next(filter(None, map(record.get, ("log", "message", "textPayload"))), ""))
-    return (COLOUR.sub("", line) if "\x1b" in line else line).replace("\xa0", " ").rstrip()
+    line = COLOUR.sub("", line) if "\x1b" in line else line
+    line = FOLDED_BY_RAY.sub("", line) if "[repeated " in line else line
+    return line.replace("\xa0", " ").rstrip()

@@ -49,8 +49,9 @@ def parse_text(text: str) -> str | None:
     return None if text.lower() in NOTHING else text
 
 
-def parse_words(text: str) -> str | None:
-    return parse_text(" ".join(_items(text)))
+def parse_recomputed(text: str) -> str | None:
+    """Of the modules that are recomputed, only the MLP matters."""
+    return parse_text(" ".join(_items(text))) and ("mlp" if "mlp" in _items(text) else "others")
 
 
 def parse_precision(text: str) -> str:
@@ -99,6 +100,7 @@ use_rotary_position_embeddings use_torch_fsdp2 attention_output_gate moe_router_
 overlap_moe_expert_parallel_comm init_model_with_meta_device overlap_cpu_optimizer_d2h_h2d
 """
 _BALANCING = "aux_loss seq_aux_loss global_aux_loss sinkhorn quantile_balancing none"
+_POSITIONS = "learned_absolute rope yarn mrope relative alibi none"
 _WITH_DEFAULT = {
     **dict.fromkeys(_OFF.split(), Setting(parse_bool, False)),
     "add_bias_linear": Setting(parse_bool, True, "--disable-bias-linear"),
@@ -112,9 +114,9 @@ _WITH_DEFAULT = {
     "mlp_chunks_for_training": Setting(parse_size, 1),
     "moe_expert_capacity_factor": Setting(parse_coefficient),
     "dsa_indexer_loss_coeff": Setting(parse_coefficient),
-    "optimizer": Setting(parse_text, "adam"),
+    "optimizer": Setting(Choices("adam sgd lion soap muon dist_muon adaptive_muon"), "adam"),
     "moe_router_bias_update_rate": Setting(parse_coefficient, 1e-3),
-    "recompute_modules": Setting(parse_words),
+    "recompute_modules": Setting(parse_recomputed),
     "experimental_attention_variant": Setting(parse_text),
     "hybrid_layer_pattern": Setting(parse_text),
     "hybrid_override_pattern": Setting(parse_text),
@@ -124,7 +126,7 @@ _WITH_DEFAULT = {
     "num_layers_per_virtual_pipeline_stage": Setting(parse_count),
     "activation_func_clamp_value": Setting(parse_coefficient),
     "optimizer_offload_fraction": Setting(parse_coefficient, 1.0),
-    "position_embedding_type": Setting(parse_text, "learned_absolute"),
+    "position_embedding_type": Setting(Choices(_POSITIONS), "learned_absolute"),
     "window_size": Setting(parse_text),
     "tensor_model_parallel_size": Setting(parse_size, 1),
     "pipeline_model_parallel_size": Setting(parse_size, 1),
@@ -161,6 +163,7 @@ KNOWN = {
     "data_parallel_sharding_strategy": Setting(
         Choices("no_shard optim optim_grads optim_grads_params")
     ),
+    "moe_use_legacy_grouped_gemm": Setting(parse_bool),
     # No flag of Megatron-LM's gives these.
     "batch_p2p_comm": Setting(parse_bool),
     "data_parallel_size": Setting(parse_size),
@@ -168,6 +171,7 @@ KNOWN = {
     "mamba": Setting(parse_bool),
     "megatron_bridge": Setting(parse_bool),
     "nemo_1": Setting(parse_bool),
+    "peft": Setting(parse_bool),
     # Others are derived from these.
     "activation_func": Setting(parse_text),
     "colocated": Setting(parse_bool),

@@ -10,6 +10,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Callable
 
+from . import layouts
 from .aliases import NOT_UNDERSTOOD, VIRTUAL
 from .candidates import Candidates, Form
 from .settings import DEFAULTS, Settings
@@ -32,7 +33,9 @@ class Trainer:
     overriding: tuple[str, ...] = tuple(OVERRIDING.split())
     defaults: Settings = field(default_factory=dict)  # if the input is all that the trainer got
     adjust: Callable[[Settings], None] | None = None  # sets what it sets whatever it is given
-    switch: str = ""  # a key that is false in a job without Megatron
+    prepare: Callable[[layouts.Texts], layouts.Texts] = dict  # rewrites its own ways into keys
+    switch: str = ""  # a key that is false, or names another backend, in a job without Megatron
+    hints: str = ""  # a pattern that suggests it, but that other trainers share
     converts_with_bridge: bool | None = False  # None if it may
     remark: str = ""
 
@@ -46,6 +49,9 @@ def _adjust_megatron_lm(settings: Settings) -> None:
     kind = settings.get("position_embedding_type", NOT_UNDERSTOOD)
     if kind not in ("rope", NOT_UNDERSTOOD) and not settings.get("use_rotary_position_embeddings"):
         settings["apply_rope_fusion"] = False
+    if settings.get("use_torch_fsdp2") or settings.get("use_megatron_fsdp"):  # on some GPUs
+        groups = settings.get("high_priority_stream_groups")
+        settings["high_priority_stream_groups"] = groups or NOT_UNDERSTOOD
 
 
 def _adjust_slime(settings: Settings) -> None:
@@ -72,17 +78,19 @@ expert_model_parallel_size {VIRTUAL} optimizer_cpu_offload use_precision_aware_o
 transformer_impl use_megatron_fsdp fake_process_group defer_embedding_wgrad_compute
 """
 _ACTOR, _POLICY = "actor_rollout_ref.actor", "policy.megatron_cfg"
+_SKYRL = "trainer.policy.megatron_config"
 
 SLIME = Trainer(
     "slime",
-    r"\b(actor_num_nodes|hf_checkpoint|rollout_batch_size)\b",
+    r"\bactor_num_nodes\b|--hf-checkpoint\b",
     defaults={**DEFAULTS, "micro_batch_size": 1},
     adjust=_adjust_slime,
     converts_with_bridge=None,
 )
 MS_SWIFT = Trainer(
     "ms-swift",
-    r"\bmegatron (sft|pt|rlhf)\b|swift/cli/_megatron|\b(swift_version|tuner_type|train_type)\b",
+    r"\bmegatron (sft|pt|rlhf)\b|swift/cli/_megatron|\bswift_version\b",
+    hints=r"\b(tuner_type|train_type)\b",
     defaults={
         **_defaults_of(f"{_ONE_RANK} sequence_parallel overlap_grad_reduce async_save load"),
         **_defaults_of("use_cpu_initialization dist_ckpt_optim_fully_reshardable no_load_optim"),
@@ -134,10 +142,84 @@ NEMO_RL = Trainer(
     switch=f"{_POLICY}.enabled",
     converts_with_bridge=True,
 )
-BRIDGE = Trainer(
-    "megatron-bridge", r"\bmegatron\.bridge\.", adjust=_adjust_bridge, converts_with_bridge=True
+SKYRL = Trainer(
+    "skyrl",
+    r"\btrainer\.policy\.megatron_config\.",
+    sections=(
+        "trainer",
+        "trainer.placement",
+        *(f"{_SKYRL}{part}" for part in ("", ".ddp_config", ".optimizer_config_kwargs")),
+    ),
+    overriding=(f"{_SKYRL}.transformer_config_kwargs",),
+    switch="trainer.strategy",
+    converts_with_bridge=None,
+    remark="Only SkyRL's policy is judged.",
 )
-NEMO_2 = Trainer("nemo-2", r"\btrainer\.strategy\.|\bnemo\.(lightning|collections\.llm)\b")
+AREAL = Trainer(
+    "areal",
+    r"(^| )(actor\.backend|allocation_mode)\b",
+    sections=("actor", "actor.megatron", "actor.megatron.ddp"),
+    overriding=(),
+    prepare=layouts.read_areals_layout,
+    switch="actor.backend",
+    converts_with_bridge=None,
+    remark="Only AReaL's actor is judged.",
+)
+ROLL = Trainer(
+    "roll",
+    r"\.strategy_args\.strategy_(name|config)\b",
+    sections=tuple(
+        f"{worker}.{part}"
+        for worker in ("actor_train", "sft_train", "student", "student_train")
+        for part in ("model_args", "strategy_args.strategy_config")
+    ),
+    overriding=(),
+    switch="(actor_train|sft_train|student|student_train).strategy_args.strategy_name",
+    remark="Only the model that ROLL trains is judged, and not a critic.",
+)
+PRIMUS = Trainer(
+    "primus",
+    r"\bmodules\.(pre|post|sft)_trainer\.",
+    sections=tuple(f"modules.{kind}_trainer.overrides" for kind in ("pre", "post", "sft")),
+    overriding=(),
+    switch="modules.(pre|post|sft)_trainer.framework",
+    converts_with_bridge=None,
+    remark="Only Primus's overrides are read, and not the model's file or the module's.",
+)
+OPENEUROLLM = Trainer(
+    "openeurollm",
+    r"\bbackend\.megatron\.",
+    sections=("backend.megatron",),
+    overriding=(),
+    prepare=layouts.forget_what_a_sweep_replaces,
+)
+FLAGSCALE = Trainer(
+    "flagscale",
+    r"(^| |train\.)system\.(\w+_parallel_size|precision\.)",
+    sections=(
+        "system",
+        "system.precision",
+        "system.checkpoint",
+        "system.recompute",
+        "model",
+        "data",
+    ),
+    overriding=("model.optimizer",),
+    prepare=layouts.read_flagscales_task,
+    switch="experiment.task.backend",
+)
+BRIDGE = Trainer(
+    "megatron-bridge",
+    r"\bmegatron\.bridge\.",
+    adjust=_adjust_bridge,
+    prepare=layouts.read_bridges_peft,
+    converts_with_bridge=True,
+)
+NEMO_2 = Trainer(
+    "nemo-2",
+    r"\btrainer\.strategy\.|\bnemo\.(lightning|collections\.llm)\b",
+    prepare=layouts.read_nemos_callback,
+)
 NEMO_1 = Trainer("nemo-1", r"\b(exp_manager\.|trainer\.devices\b|nemo\.collections\.nlp\b)")
 MEGATRON_LM = Trainer(
     "megatron-lm",
@@ -149,12 +231,22 @@ OTHER = Trainer("other", "", converts_with_bridge=None)
 # In the order of recognition.
 TRAINERS = {
     trainer.name: trainer
-    for trainer in (SLIME, MS_SWIFT, VERL, NEMO_RL, BRIDGE, NEMO_2, NEMO_1, MEGATRON_LM, OTHER)
+    for trainer in (
+        *(PRIMUS, OPENEUROLLM, FLAGSCALE, ROLL, SKYRL, AREAL, SLIME, MS_SWIFT, VERL, NEMO_RL),
+        *(BRIDGE, NEMO_2, NEMO_1, MEGATRON_LM, OTHER),
+    )
 }
 
 
-def recognise(candidates: Candidates) -> Trainer:
+def recognise(candidates: Candidates) -> tuple[Trainer, bool]:
+    """The trainer, and whether that is certain."""
     clues = " ".join([candidates.clues, *candidates.texts])
     found = next(trainer for trainer in TRAINERS.values() if re.search(trainer.signs, clues))
-    is_megatrons = candidates.form in (Form.ARGUMENTS, Form.FLAGS)
-    return MEGATRON_LM if found is OTHER and is_megatrons else found
+    if found is not OTHER:
+        return found, True
+    for trainer in TRAINERS.values():
+        if trainer.hints and re.search(trainer.hints, clues):
+            return trainer, False
+    if candidates.form in (Form.ARGUMENTS, Form.FLAGS):
+        return MEGATRON_LM, True
+    return (MEGATRON_LM, False) if candidates.resembles_megatron_lm else (OTHER, True)

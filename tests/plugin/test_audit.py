@@ -2,10 +2,13 @@
 
 import argparse
 import collections
+import gzip
 import io
 import json
 import os
 import pickle
+import subprocess
+import sys
 import textwrap
 import time
 import zipfile
@@ -201,11 +204,16 @@ def each_line(change):
         json.dumps(ARGUMENTS, indent="\t"),
         json.dumps({"program": "pretrain_gpt.py", "args": FLAGS.split()}),
         FLAGS_AS_YAML,
+        gzip.compress(LOG.encode()),
+        gzip.compress(BRIDGE.encode()),
+        json.dumps({"name": "first try \U0001f680", **ARGUMENTS}),
+        each_line(lambda line: f"{line[:-1]}\x1b[32m [repeated 3x across cluster]\x1b[0m\n"),
+        f'--wandb-exp-name "start #3" {ONE_LINE}',
         FLAGS + "\n# --tensor-model-parallel-size 1",
         f"torchrun --nproc_per_node 8 \\\n  pretrain_gpt.py {ONE_LINE}",
         f"#!/bin/sh\nA='{FLAGS}'\npython pretrain_gpt.py $A\n".replace("\n", "\r\n"),
     ],
-    ids=range(29),
+    ids=range(34),
 )
 def test_same_answer_for_each_form(audit, tmp_path, content):
     assert exposed(audit(written(tmp_path, content))) == EXPOSED
@@ -288,12 +296,26 @@ def test_checkpoint_with_yaml(audit, tmp_path, name):
         (LOG.encode("utf-16"), "not UTF-8"),
         ("[" * 100 + "]" * 100, "nested at most 64"),
         (BRIDGE + "#" * 2**20, "at most 1 MiB"),
+        (gzip.compress(BRIDGE.encode() + b"#" * 2**20), "at most 1 MiB"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_unreadable_file(audit, tmp_path, content, cause):
     code, error = audit(written(tmp_path, content))
     assert code == 2 and cause in error and settings.FORMS in error
+
+
+def test_standard_input(sandbox):
+    for content in (LOG.encode(), gzip.compress(LOG.encode())):
+        command = sys.executable, "-m", "mcore_fixes", "audit", "--release", "0.16", "-"
+        done = subprocess.run(command, input=content, capture_output=True)
+        assert done.returncode == 1 and b"exposed: expert-bias-counts" in done.stdout
+
+
+def test_gzip_that_is_cut_short_or_too_large(audit, tmp_path):
+    assert "cut short" in audit(written(tmp_path, gzip.compress(LOG.encode())[:-20]))[1]
+    code, error = audit(written(tmp_path, gzip.compress(b"\n" * 2**20) * 2000))
+    assert code == 2 and "at most 256 MiB, unpacked" in error
 
 
 def test_aliases_are_not_expanded(audit, tmp_path):
@@ -302,15 +324,18 @@ def test_aliases_are_not_expanded(audit, tmp_path):
     assert exposed(audit(written(tmp_path, text))) == EXPOSED
 
 
-@pytest.mark.parametrize("section", ["", "model:\n"])
-def test_a_long_chain_of_merges(audit, tmp_path, section):
+@pytest.mark.parametrize("section, length", [("", 60), ("model:\n", 60), ("", 25_000)])
+def test_a_long_chain_of_merges(audit, tmp_path, section, length):
     indent = "  " * bool(section)
-    chain = [f"a{n + 1}: &a{n + 1} {{<<: *a{n}, k{n}: 1}}" for n in range(25_000)]
-    lines = ["a0: &a0 {perform_initialization: false}", *chain, "<<: *a25000"]
+    chain = [f"a{n + 1}: &a{n + 1} {{<<: *a{n}, k{n}: 1}}" for n in range(length)]
+    lines = ["a0: &a0 {perform_initialization: false}", *chain, f"<<: *a{length}"]
     text = section + "".join(f"{indent}{line}\n" for line in lines)
     file = written(tmp_path, f"{text}{indent}tensor_model_parallel_size: 2")
     start = time.process_time()
-    assert exposed(audit(file)) == ["uninitialized-grad-norm"]
+    answer = audit(file)
+    assert (
+        "at most" in answer[1] if length > 500 else exposed(answer) == ["uninitialized-grad-norm"]
+    )
     assert time.process_time() - start < 5
 
 

@@ -60,7 +60,11 @@ def test_the_log_names_its_release(audit, tmp_path):
     lines = "> Megatron-Core version .......... 0.19.2\n> Transformer Engine version ... 2.14.0\n"
     log = written(tmp_path, lines + LOG)
     _, found = audit("--json", log)
-    assert found["versions"] == {"megatron-core": "0.19.2", "transformer-engine": "2.14.0"}
+    assert "versions" not in found
+    assert found["jobs"][0]["versions"] == {
+        "megatron-core": "0.19.2",
+        "transformer-engine": "2.14.0",
+    }
     code, text = audit("--release", "0.21", log)
     assert code == 1 and "names megatron-core 0.19.2, and --release says 0.21" in text
     assert "megatron-core 0.20 ends the exposure" in text

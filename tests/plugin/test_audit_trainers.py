@@ -166,3 +166,128 @@ def test_a_reference_never_reads_our_environment(tmp_path, monkeypatch, value):
     monkeypatch.setenv("TP", "1")
     text = f"model: {{{TP}: '{value}', loop: '${{model.{TP}}}', env: '${{oc.env:TP}}'}}"
     assert_settings(read_file(tmp_path, text), "other", **{TP: UNKNOWN})
+
+
+@pytest.mark.parametrize(
+    "text, trainer, right",
+    [
+        (
+            f"modules: {{pre_trainer: {{framework: megatron, overrides: {{{TP}: 2, "
+            f"{CP}: '${{PRIMUS_CP:1}}'}}}}}}",
+            "primus",
+            {TP: 2, CP: UNKNOWN, "bf16": UNKNOWN},
+        ),
+        (
+            f"trainer: {{strategy: megatron, ref: {{megatron_config: {{{TP}: 8}}}}, policy: "
+            f"{{megatron_config: {{{TP}: 2, transformer_config_kwargs: {{mtp_num_layers: 1}}}}}}}}",
+            "skyrl",
+            {TP: 2, "mtp_num_layers": 1},
+        ),
+        (
+            "{rollout: {backend: 'sglang:d4t8'}, actor: {backend: 'megatron:d2p1t4'}}",
+            "areal",
+            {TP: 4, CP: 1, DP: 2},
+        ),
+        (
+            "actor: {backend: 'megatron:(attn:d4p2t2|ffn:d2p2e4)'}",
+            "areal",
+            {TP: 2, "expert_model_parallel_size": 4, "expert_tensor_parallel_size": 1},
+        ),
+        (
+            f"backend: {{megatron: {{{TP}: 1, {CP}: '${{aux.cp}}', bf16: true}}}}\naux: {{cp: 1}}\n"
+            f"sweep: {{groups: [{{configs: [{{backend.megatron.{TP}: 4}}, {{aux.cp: 2}}]}}]}}",
+            "openeurollm",
+            {TP: UNKNOWN, CP: UNKNOWN, "bf16": True},
+        ),
+        (
+            "rollout_batch_size: 8\nactor_train: {strategy_args: {strategy_name: megatron_train, "
+            f"strategy_config: {{{TP}: 2, variable_seq_lengths: false}}}}}}",
+            "roll",
+            {TP: 2, "variable_seq_lengths": False, "use_distributed_optimizer": UNKNOWN},
+        ),
+        (f"system: {{{TP}: 2, precision: {{bf16: true}}}}", "flagscale", {TP: 2, "bf16": True}),
+        (
+            f"train: {{system: {{{TP}: 2}}, model: {{num_experts: 8}}}}",
+            "flagscale",
+            {TP: 2, "num_experts": 8},
+        ),
+        (f"system: {{{TP}: 1, hetero: {{enable_hetero: true}}}}", "flagscale", {TP: UNKNOWN}),
+        (
+            f"model: {{{TP}: 2}}\npeft: {{_target_: megatron.bridge.peft.lora.LoRA, dim: 8}}",
+            "megatron-bridge",
+            {"peft": True},
+        ),
+        (
+            f"trainer: {{strategy: {{{TP}: 2}}, callbacks: [{{_target_: a.Timer}}, {{_target_: "
+            "nemo.lightning.MegatronCommOverlapCallback, defer_embedding_wgrad_compute: true}]}",
+            "nemo-2",
+            {"defer_embedding_wgrad_compute": True},
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
+)
+def test_config(tmp_path, text, trainer, right):
+    assert_settings(read_file(tmp_path, text), trainer, **right)
+
+
+def test_a_fallback_in_a_config_is_only_likely(tmp_path):
+    job = read_file(tmp_path, f"modules: {{pre_trainer: {{overrides: {{{TP}: '${{SIZE:2}}'}}}}}}")
+    assert job.likely[TP] == 2 and TP not in job.settings
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "actor: {backend: 'fsdp:d8', dtype: bfloat16}",
+        f"trainer: {{strategy: fsdp2, policy: {{megatron_config: {{{TP}: 1}}}}}}",
+        "actor_train: {strategy_args: {strategy_name: deepspeed_train}}",
+    ],
+)
+def test_a_job_without_megatron_is_not_judged(tmp_path, text):
+    with pytest.raises(Unreadable, match="does not train with Megatron"):
+        read_file(tmp_path, text)
+
+
+@pytest.mark.parametrize("order, size", [("_self_, {train: small}", 2), ("{train: small}", 4)])
+def test_hydras_groups(tmp_path, order, size):
+    (tmp_path / "train").mkdir()
+    (tmp_path / "train/small.yaml").write_text(f"system: {{{TP}: 2, {CP}: 8}}")
+    job = read_file(tmp_path, f"defaults: [{order}]\ntrain: {{system: {{{TP}: 4}}}}")
+    assert_settings(job, "flagscale", **{TP: size, CP: 8})
+
+
+@pytest.mark.parametrize(
+    "command", ["fork.py --num-layers 2", "fork.py --train_type a --bf16 true"]
+)
+def test_the_defaults_of_a_trainer_that_is_guessed_clear_nothing(command):
+    [job] = recipe.read(None, ["python", *command.split()])
+    assert job.likely[TP] == 1 and TP not in job.settings
+
+
+@pytest.mark.parametrize(
+    "config, right",
+    [
+        ({"model_type": "llama"}, {"num_experts": None, "swiglu": True, "window_size": None}),
+        ({"model_type": "new"}, {"num_experts": UNKNOWN, "multi_latent_attention": UNKNOWN}),
+        ({"model_type": "new", "text_config": {"num_experts": 8}}, {"num_experts": 8}),
+        ({"model_type": "mixtral"}, {"num_experts": UNKNOWN}),
+        (
+            {"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False},
+            {"window_size": None},
+        ),
+        ({"model_type": "gpt_oss"}, {"softmax_type": "learnable", "add_bias_linear": True}),
+        (
+            {"model_type": "deepseek_v3", "n_routed_experts": 256, "num_nextn_predict_layers": 1},
+            {"num_experts": 256, "multi_latent_attention": True, "mtp_num_layers": UNKNOWN},
+        ),
+    ],
+)
+def test_the_hugging_face_config(tmp_path, config, right):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    beside = read_file(tmp_path, f"megatron sft --{TP} 2", "command.txt")
+    [named] = recipe.read(tmp_path / "command.txt", model=tmp_path)
+    if "mtp_num_layers" in right:  # of which ms-swift's default is known
+        [named] = recipe.read(None, [f"{ACTOR}.megatron.{TP}=2"], model=tmp_path)
+    assert_settings(named, named.trainer, **right)
+    assert "num_experts" not in beside.settings
+    assert beside.likely.get("num_experts", UNKNOWN) == named.settings.get("num_experts", UNKNOWN)

@@ -113,7 +113,8 @@ FIX = Fix(
     requires="num_experts",
     triggers=[
         When(
-            "tensor_model_parallel_size > 1 and moe_grouped_gemm",
+            "tensor_model_parallel_size > 1 and moe_grouped_gemm and "
+            "not moe_use_legacy_grouped_gemm",
             transformer_engine=Releases("2.13"),
         ),
         When(

@@ -144,11 +144,10 @@ FIX = Fix(
     checkpoints="Existing checkpoints still load. An adapter from an affected run was trained with "
     "other routing than it gets on the base model, unless the bias was saved with it.",
     affected={"megatron-core": Releases("0.11")},
+    requires="num_experts and moe_router_enable_expert_bias and moe_router_bias_update_rate",
     triggers=[
-        When(
-            "num_experts and moe_router_enable_expert_bias and moe_router_bias_update_rate",
-            only_if="the router's weight is frozen, as under LoRA, and its bias is not saved",
-        )
+        When("megatron_bridge and peft", releases=Releases("0.16", fixed_in="0.20")),
+        When(only_if="the router's weight is frozen, as under LoRA, and its bias is not saved"),
     ],
     targets=[
         Target(wrap_update, f"{FINALIZE}:_update_router_expert_bias(model, config)"),
