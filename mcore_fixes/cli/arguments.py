@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
-from typing import Sequence
+from typing import NoReturn, Sequence
 
 from .. import projects
 from ..audit import DEPENDS, EXPOSED
@@ -13,8 +14,14 @@ from ..fix import Fix
 from ..recipe.trainers import TRAINERS
 from ..version import __version__
 from . import audit, check, patch, report, require, status, verify
+from .output import make_safe
 
 LONGEST_DEADLINE = 24 * 60 * 60  # seconds
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(make_safe(message, sys.stderr))
 
 
 def parse(words: Sequence[str]) -> Namespace:
@@ -28,7 +35,7 @@ def parse(words: Sequence[str]) -> Namespace:
 
 
 def _build_parser() -> ArgumentParser:
-    parser = ArgumentParser(
+    parser = Parser(
         prog="mcore-fixes", description="Fixes for released Megatron-Core, NeMo and PyTorch."
     )
     parser.add_argument("--version", action="version", version=__version__)
@@ -45,7 +52,7 @@ def _build_parser() -> ArgumentParser:
 def _set_up_audit(command: ArgumentParser) -> None:
     command.usage = (
         "%(prog)s [--release X.Y] [--transformer-engine X.Y] [--trainer NAME] "
-        "[--fail-on VERDICT] [--json] [FILE_OR_FOLDER] [-- FLAG ...]"
+        "[--fail-on VERDICT] [--json] [FILE_OR_FOLDER [MODEL]] [-- FLAG ...]"
     )
     _add_json(command)
     command.add_argument(
@@ -53,7 +60,14 @@ def _set_up_audit(command: ArgumentParser) -> None:
         nargs="?",
         type=Path,
         metavar="FILE_OR_FOLDER",
-        help="a log, a checkpoint, a config or a launch script",
+        help="a log, a checkpoint, a config or a launch script; - is standard input",
+    )
+    command.add_argument(
+        "model",
+        nargs="?",
+        type=Path,
+        metavar="MODEL",
+        help="the Hugging Face config.json from which the trainer takes the model, or its folder",
     )
     command.add_argument(
         "--release",
@@ -178,7 +192,7 @@ def _add_require(command: ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME,...",
-        help="fail without these projects or fixes; `all` is Megatron and every default fix",
+        help="fail without these fixes, or these projects with their fixes; `all` is every fix",
     )
 
 

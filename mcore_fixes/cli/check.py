@@ -9,12 +9,10 @@ import time
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
-from .output import complain, say
+from .output import complain, make_safe, say
 
 if TYPE_CHECKING:
     from ..check.result import Result
-
-FAILED = 2  # as when it cannot judge, since 1 means a finding
 
 
 class ProgressLine:
@@ -26,7 +24,7 @@ class ProgressLine:
     def __call__(self, text: str) -> None:
         if time.monotonic() > self.next_time:
             self.next_time = time.monotonic() + 2
-            print(text, file=sys.stderr, flush=True)
+            print(make_safe(text, sys.stderr), file=sys.stderr, flush=True)
 
 
 def run(arguments: Namespace) -> int:
@@ -45,17 +43,13 @@ def run(arguments: Namespace) -> int:
     except MemoryError:
         needed = "2 GB, and with --against-hf also 8 bytes for each weight of a layer"
         result = check.Result(cannot_judge=[f"The memory ran out. Give it {needed}."])
-    try:
-        if arguments.json:
-            say(json.dumps(_as_json(result)))
-            for reason in result.cannot_judge:
-                complain(reason)
-        else:
-            is_original = arguments.against_hf is not None
-            check_output.print_result(result, is_original or bool(arguments.against), is_original)
-    except OSError as error:
-        complain(f"The result cannot be written: {error}.")
-        return FAILED
+    if arguments.json:
+        say(json.dumps(_as_json(result)))
+        for reason in result.cannot_judge:
+            complain(reason)
+    else:
+        is_original = arguments.against_hf is not None
+        check_output.print_result(result, is_original or bool(arguments.against), is_original)
     return result.exit_status
 
 
