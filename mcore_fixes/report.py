@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, DefaultDict, NamedTuple, Set, Tuple, TypeVar
@@ -12,7 +13,9 @@ from .engine.log import describe
 from .engine.registry import APPLIED, DISABLED, FAILED
 from .engine.reports import FORMAT, PREFIX
 
-MOST_RANKS = 10_000_000  # a file that claims more is damaged
+LARGEST = 16 * 2**20  # bytes
+PROCESS_IN_A_NAME = re.compile(r"\d+-[0-9a-f]{12}")
+MOST_RANKS = 1_000_000  # a file that claims more is damaged
 # What a file that is damaged, or is some other JSON, can raise as it is read.
 READ_ERRORS = (
     OSError,
@@ -44,6 +47,9 @@ class Entry(NamedTuple):
 class File(NamedTuple):
     rank: int | None  # None outside a distributed job
     world_size: int | None
+    job: str | None  # files from before 0.4.0 do not say
+    process: str
+    is_worker: bool | None  # of a data loader, which cannot stand in for its rank
     is_final: bool
     versions: dict[str, str]
     entries: list[Entry]
@@ -54,6 +60,8 @@ class Summary:
         self.file_count = 0
         self.ranks: set[int] = set()
         self.world_size: int | None = None
+        self.jobs: defaultdict[tuple[str | None, int | None], Counter[int]] = defaultdict(Counter)
+        self.is_finished = True
         self.unfinished: set[int] = set()
         self.versions: defaultdict[str, set[str]] = defaultdict(set)
         self.fired: Findings[bool] = defaultdict(set)  # by whether the fix only observed
@@ -67,14 +75,23 @@ class Summary:
 
     @property
     def missing(self) -> list[int]:
-        """The ranks without a file. If no file gives the job's size, only gaps show."""
-        size = self.world_size or max(self.ranks, default=0)
-        return sorted(set(range(size)) - self.ranks)
+        """The ranks without a file, in any job. If no file gives its size, only gaps show."""
+        jobs = [(size, set(ranks)) for (_, size), ranks in self.jobs.items()]
+        missing: set[int] = set()
+        for size, ranks in jobs or [(self.world_size, set())]:
+            missing |= set(range(size or max(ranks or self.ranks, default=0))) - ranks
+        return sorted(missing)
+
+    @property
+    def job_count(self) -> int:
+        """Where files do not name their job, a rank that is there twice shows a second one."""
+        return sum(max(*ranks.values(), 1) for ranks in self.jobs.values()) or 1
 
     @property
     def has_seen_everything(self) -> bool:
         gaps = self.uncounted, self.left_alone, self.failed, self.off, self.unreadable, self.missing
-        return not any(gaps)
+        is_of_known_size = self.world_size is not None or not self.ranks
+        return self.is_finished and self.job_count == 1 and is_of_known_size and not any(gaps)
 
     def add(self, file: File) -> None:
         ranks = set() if file.rank is None else {file.rank}
@@ -82,7 +99,14 @@ class Summary:
         self.ranks |= ranks
         if file.world_size:
             self.world_size = max(file.world_size, self.world_size or 0)
+        if file.rank is not None and file.is_worker is None:
+            files = self.jobs[None, file.world_size]
+            has_hits = any(entry.hits for entry in file.entries)  # or else it is no worker's
+            files[file.rank] += not has_hits
+        elif file.rank is not None and not file.is_worker:
+            self.jobs[file.job, file.world_size][file.rank] += 1
         if not file.is_final:
+            self.is_finished = False
             self.unfinished |= ranks
         for name, version in file.versions.items():
             self.versions[name].add(version)
@@ -105,18 +129,29 @@ class Summary:
 def merge_folder(folder: Path) -> Summary:
     summary = Summary()
     cannot_count = {fix.id for fix in registry.fixes().values() if not fix.observable}
-    for path in sorted(folder.iterdir()):
+    by_process: dict[str, list[File]] = defaultdict(list)
+    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
         if path.name.startswith(PREFIX) and path.suffix == ".json":
             try:
-                file = _read_file(json.loads(path.read_bytes()), cannot_count)
+                file = _read_file(_load(path), path.name, cannot_count)
             except READ_ERRORS as error:
                 summary.unreadable[path.name] = describe(error)
             else:
-                summary.add(file)
+                by_process[file.process].append(file)
+    for copies in by_process.values():  # the latest of each
+        summary.add(
+            max(copies, key=lambda file: (file.is_final, sum(e.hits for e in file.entries)))
+        )
     return summary
 
 
-def _read_file(content: dict[str, Any], cannot_count: set[str]) -> File:
+def _load(path: Path) -> Any:
+    if not path.is_file() or path.stat().st_size > LARGEST:
+        raise ValueError("a report is a plain file of at most 16 MiB")
+    return json.loads(path.read_bytes())
+
+
+def _read_file(content: dict[str, Any], name: str, cannot_count: set[str]) -> File:
     if content["format"] != FORMAT:
         raise ValueError(f"it has format {content['format']}; use the mcore-fixes that wrote it")
     # 0.2.0 wrote only states and hits. Any fix that was in force and cannot count may have acted.
@@ -137,11 +172,15 @@ def _read_file(content: dict[str, Any], cannot_count: set[str]) -> File:
                 left_alone=list(map(str, fields.get("left_alone", []))),
             )
             entries.append(entry)
+    named = PROCESS_IN_A_NAME.search(name)
     return File(
         rank=_read_rank(content["rank"]),
         world_size=_read_rank(content.get("world_size")),
+        job=str(content["job"]) if content.get("job") else None,
+        process=str(content.get("process") or (named[0] if named else name)),
+        is_worker=bool(content["worker"]) if "worker" in content else None,
         is_final=bool(content.get("final", True)),
-        versions={name: str(version) for name, version in content["versions"].items()},
+        versions={project: str(version) for project, version in content["versions"].items()},
         entries=entries,
     )
 

@@ -42,6 +42,7 @@ def _as_json(summary: Summary) -> dict[str, object]:
 
     return {
         "ranks": sorted(summary.ranks),
+        "jobs": summary.job_count,
         "world_size": summary.world_size,
         "missing": summary.missing,
         "unfinished": sorted(summary.unfinished),
@@ -76,6 +77,11 @@ def _as_json(summary: Summary) -> dict[str, object]:
 def _print(summary: Summary) -> None:
     versions = [f"{n} {' and '.join(sorted(v))}" for n, v in sorted(summary.versions.items())]
     say(f"{_where(summary.ranks)}: {', '.join(versions)}")
+    if summary.job_count > 1:
+        say(
+            f"The folder holds the files of {summary.job_count} jobs, or attempts of one, and they "
+            "are added up here. Give each its own folder."
+        )
     if summary.missing:
         say(f"There is no file from {_where(summary.missing)}. What fired there is not known.")
 
@@ -95,15 +101,17 @@ def _print(summary: Summary) -> None:
         say_beside(fix_id, f"left something alone on {_where(ranks)}: {reason}", ID_COLUMN)
     for (fix_id, reason), ranks in sorted(summary.failed.items()):
         say_beside(fix_id, f"failed on {_where(ranks)}: {reason}", ID_COLUMN)
-    if not summary.fired:
-        say("no fix fired" if summary.has_seen_everything else "No hit was counted in these files.")
+    if not summary.fired and summary.has_seen_everything:
+        say("no fix fired")
+    elif not summary.fired:
+        say(f"No hit was counted in these files{'' if summary.is_finished else ' so far'}.")
     _print_limits(summary)
 
 
 def _print_limits(summary: Summary) -> None:
     if summary.off:
         say_beside("Off, and so saw nothing:", ", ".join(sorted(summary.off)), ID_COLUMN)
-    if summary.unfinished:
+    if not summary.is_finished:
         say(
             f"The job is still running on {_where(summary.unfinished)}, or was killed. The true "
             "counts may be up to twice as high."

@@ -11,6 +11,7 @@ from typing import Any
 from .. import projects
 from ..version import __version__
 from . import log, registry, settings, states
+from .attempts import name_attempt
 from .registry import FAILED, Record, State, Topic
 
 FORMAT = 1  # keys may be added under the same number
@@ -21,7 +22,9 @@ class Report:
     """Of this process alone: a forked loader worker starts a new one."""
 
     def __init__(self, folder: str) -> None:
-        self.path = os.path.join(folder, f"{PREFIX}{os.getpid()}-{os.urandom(6).hex()}.json")
+        self.process = f"{os.getpid()}-{os.urandom(6).hex()}"
+        self.path = os.path.join(folder, f"{PREFIX}{self.process}.json")
+        self.job: str | None = None  # once this process has joined one
         self.inherited_hits = {fix_id: each.hits for fix_id, each in registry.records.items()}
         self.position: log.Position | None = None
         self.has_file = False
@@ -58,6 +61,9 @@ class Report:
             "rank": self.position.rank if self.position else None,
             "world_size": self.position.world_size if self.position else None,
             "host": os.uname().nodename,
+            "job": self.job,
+            "process": self.process,
+            "worker": self.job is None and _is_child_process(),
             "final": is_final,
             "versions": {"mcore-fixes": __version__, **projects.installed()},
             "fixes": {
@@ -86,7 +92,7 @@ _current: Report | None = None
 def start() -> None:
     global _current
     folder = os.environ.get(settings.REPORT, "").strip()
-    if folder and _current is None:
+    if settings.is_set(settings.REPORT) and _current is None:
         _current = Report(os.path.abspath(os.path.expanduser(folder)))
         os.register_at_fork(after_in_child=_start_anew)
         atexit.register(_write_at_exit)
@@ -101,6 +107,13 @@ def stop() -> None:
 
 def write() -> None:
     if _current:
+        _current.write()
+
+
+def join_job() -> None:
+    if _current:
+        with suppress(RuntimeError):  # torch's store is gone, and the file then names no job
+            _current.job, _ = name_attempt(os.getpid())
         _current.write()
 
 

@@ -35,7 +35,7 @@ def _leave_a_trace(rank: int) -> None:
     try:
         hooks.catch_up()
         failures.announce(failures.find_failures(registry.records), is_strict=False)
-        reports.write()
+        reports.join_job()
         if rank == 0:
             # Not through the logger: this is no warning, and trainers filter out all below those.
             print(_summary(), file=sys.stderr, flush=True)

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
-import time
-import uuid
 from typing import TYPE_CHECKING, Any, Sequence
 
 import torch
@@ -41,21 +38,6 @@ JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "RAY_JOB_ID", "TORCHE
 
 def name_job() -> str:
     return next(filter(None, map(os.environ.get, JOB_VARIABLES)), "")
-
-
-@functools.lru_cache(maxsize=None)
-def name_attempt(process: int) -> tuple[str, float]:
-    """A name and a time that all ranks share. The first rank to ask leaves them in torch's store.
-
-    That is no collective: no rank waits for another.
-    """
-    key = f"mcore-fixes/attempt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    value = f"{uuid.uuid4().hex[:12]} {time.time()}"
-    if torch.distributed.get_backend() != "fake":  # whose store keeps nothing
-        store = torch.distributed.distributed_c10d._get_default_store()
-        value = store.compare_set(key, "", value).decode()
-    name, started = value.split()
-    return name, float(started)
 
 
 def read_layout(config: TransformerConfig) -> dict[str, int]:

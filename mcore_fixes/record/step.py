@@ -12,6 +12,7 @@ from torch.nn import Module
 from megatron.core import parallel_state
 
 from .. import projects
+from ..engine.attempts import name_attempt
 from ..version import __version__
 from . import blocks, context, optimizers
 from .files import Header, Record
@@ -54,7 +55,7 @@ class RecordedStep:
         chunks, forwards = self.chunks, self.forwards
         config: Any = chunks[0].config
         has_groups = parallel_state.model_parallel_is_initialized()
-        attempt, started = context.name_attempt(os.getpid())
+        attempt, started = name_attempt(os.getpid())
         has_layers = all(len(each.sums.order) > 1 for each in forwards)
         return Header(
             world_size=torch.distributed.get_world_size(),

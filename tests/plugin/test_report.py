@@ -163,3 +163,46 @@ def test_what_a_person_needs_to_decide(sandbox, capsys):
     assert "it said The factor is 2. it said The factor is 8." in text
     assert "checkpoints Existing checkpoints still load, but their routers" in text
     assert "still running on rank 0, or was killed" in text
+
+
+def run_rank(sandbox, rank, size, code="pass", job=None, folder="out"):
+    """`job` stands for the name that torch's store gives a job's ranks."""
+    named = f"from mcore_fixes.engine import reports; reports._current.job = {job!r}"
+    variables = {"MCORE_FIXES_REPORT": folder, "RANK": str(rank), "WORLD_SIZE": str(size)}
+    sandbox.python("-c", f"import os, plugin, toy.maths; {named}; {code}", **variables)
+
+
+def test_a_killed_job_gets_no_all_clear(sandbox, capsys):
+    run_rank(sandbox, 0, 1, "reports.write(); os.kill(os.getpid(), 9)")
+    text = printed(sandbox.folder / "out", capsys)
+    assert "no fix fired" not in text and "No hit was counted in these files so far" in text
+
+
+@pytest.mark.parametrize("names", ["ab", [None, None]])
+@pytest.mark.parametrize("size", [1, 2])
+def test_an_earlier_jobs_file_does_not_stand_in_for_a_rank(sandbox, capsys, names, size):
+    for rank in (0, 1):
+        run_rank(sandbox, rank, 2, job=names[0])
+    assert "no fix fired" in printed(sandbox.folder / "out", capsys)
+    run_rank(sandbox, 0, size, job=names[1])
+    text = printed(sandbox.folder / "out", capsys)
+    assert "no fix fired" not in text and "the files of 2 jobs" in text
+    assert ("no file from rank 1" in text) == (size == 2 and names == "ab")
+
+
+@pytest.mark.parametrize("is_from_0_3", [False, True])
+def test_a_file_that_is_there_twice_counts_once(sandbox, capsys, is_from_0_3):
+    run_rank(sandbox, 0, 1, "toy.maths.double(1)")
+    [file] = (sandbox.folder / "out").iterdir()
+    content = json.loads(file.read_text())
+    for key in ("job", "process", "worker") if is_from_0_3 else ():
+        del content[key]
+    for path in (file, file.with_name(f"{file.stem}-2.json")):
+        path.write_text(json.dumps(content))
+    report = merged(sandbox.folder / "out", capsys)[1]
+    assert (report["fired"][0]["hits"], report["jobs"]) == (1, 1)
+
+
+def test_0_is_off_and_no_folder(sandbox):
+    sandbox.run("import plugin, toy.maths; toy.maths.double(1)", MCORE_FIXES_REPORT="0", RANK="0")
+    assert not (sandbox.folder / "0").exists()
