@@ -46,6 +46,13 @@ def is_spared(fix: Fix) -> bool:
     return state.name == NOT_NEEDED and not state.texts_about(Topic.UNMEASURED)
 
 
+def fixes_of_projects(names: Sequence[str]) -> list[Fix]:
+    """What a project's name adds in `status`."""
+    installed = {name for name in names if name in projects.PROJECTS and projects.folder(name)}
+    fixes = [fix for fix in registry.fixes().values() if fix.id not in names]
+    return default_fixes(names) or [fix for fix in fixes if installed & fix.affected.keys()]
+
+
 def problems_with_variables(names: Sequence[str]) -> list[str]:
-    """Under `all`, a mistyped id is an error: the fix that was meant is not as its user thinks."""
-    return settings.describe_unknown_ids(registry.fixes()) if settings.ALL in names else []
+    """Under `all` they are errors: the fix that was meant is not as its user thinks."""
+    return settings.describe_mistakes(registry.fixes()) if settings.ALL in names else []

@@ -6,7 +6,6 @@ import importlib
 import io
 import json
 import logging
-import os
 import warnings
 from argparse import Namespace
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
@@ -15,7 +14,7 @@ from typing import Iterator, Sequence
 
 from .. import projects
 from ..bundle import PatchError, patching
-from ..engine import hooks, registry, settings, states
+from ..engine import hooks, registry, states
 from ..engine.log import describe
 from ..engine.registry import APPLIED, DISABLED, FAILED, NOT_NEEDED, Mode, Note, State, Topic
 from ..fix import Fix
@@ -46,7 +45,6 @@ ALWAYS_COUNTED = (Group.FAILED, Group.OFF, Group.ACTIVE, Group.NOT_NEEDED)
 
 
 def run(arguments: Namespace) -> int:
-    os.environ.pop(settings.STRICT, None)  # report every failed fix, not only the first
     versions = projects.installed()
     with _quietly():
         _import_targets()
@@ -59,8 +57,11 @@ def run(arguments: Namespace) -> int:
     else:
         _print(found, versions, untested)
 
+    failed = {i: state.reason for i, state in found.items() if state.name == FAILED}
     problems = [
-        f"{i} has failed. {state.reason}" for i, state in found.items() if state.name == FAILED
+        # The table has the reason already.
+        f"{_name_all(ids, 'has', 'have')} failed.{f' {reason}' if arguments.json else ''}"
+        for reason, ids in _group_by_text(failed).items()
     ]
     problems += _unmet_requirements(arguments.require, found)
     for problem in problems:
@@ -102,9 +103,29 @@ def _print(found: dict[str, State], versions: dict[str, str | None], untested: l
         if group in (Group.NOT_NEEDED, Group.PATCHED):
             say_beside("", ", ".join(fix_ids), indent=2)
             continue
-        for fix_id in fix_ids:
-            texts = [note.text for note in found[fix_id].notes if note.topic is not Topic.WRAPS]
-            say_beside(f"  {fix_id}", " ".join(texts), ID_COLUMN)
+        texts = {
+            fix_id: " ".join(
+                dict.fromkeys(n.text for n in found[fix_id].notes if n.topic is not Topic.WRAPS)
+            )
+            for fix_id in fix_ids
+        }
+        if group is Group.FAILED:  # one import error can fail them all
+            texts = {", ".join(ids): text for text, ids in _group_by_text(texts).items()}
+        for label, text in texts.items():
+            if "," in label:
+                say_beside("", label, indent=2)
+            say_beside("" if "," in label else f"  {label}", text, ID_COLUMN)
+
+
+def _group_by_text(texts: dict[str, str]) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for fix_id, text in texts.items():
+        grouped.setdefault(text, []).append(fix_id)
+    return grouped
+
+
+def _name_all(fix_ids: list[str], singular: str, plural: str) -> str:
+    return f"{', '.join(fix_ids)} {singular if len(fix_ids) == 1 else plural}"
 
 
 def _group_of(state: State) -> Group:
@@ -126,13 +147,17 @@ def _unmet_requirements(names: Sequence[str], found: dict[str, State]) -> list[s
         if not projects.folder(project):
             problems.append(f"{project} is required, but it is not installed.")
         elif error:
-            problems.append(f"{project} is required, but it does not import. {error}")
-    needed = [fix for fix in require.default_fixes(names) if not require.is_spared(fix)]
-    for fix in [*require.named_fixes(names), *needed]:
-        state = found[fix.id]
-        if not _is_met(fix, state):
-            problems.append(f"{fix.id} is required, but it is {state.name}. {state.reason}")
-    return problems
+            problems.append(f"{project} is required, but it does not import.")
+    needed = [fix for fix in require.fixes_of_projects(names) if not require.is_spared(fix)]
+    unmet = {
+        fix.id: f"{found[fix.id].name}. {found[fix.id].reason}"
+        for fix in [*require.named_fixes(names), *needed]
+        if found[fix.id].name != FAILED and not _is_met(fix, found[fix.id])
+    }
+    return problems + [
+        f"{_name_all(ids, 'is required, but it is', 'are required, but they are')} {text}"
+        for text, ids in _group_by_text(unmet).items()
+    ]
 
 
 def _is_met(fix: Fix, state: State) -> bool:

@@ -1,7 +1,8 @@
-"""Telling the user about fixes that have failed: a warning, or in strict mode an error."""
+"""Telling of failed fixes and mistaken variables: a warning, or in strict mode an error."""
 
 from __future__ import annotations
 
+import sys
 from typing import Iterable
 
 from . import registry, settings, states
@@ -28,3 +29,17 @@ def announce(reasons: dict[str, str], is_strict: bool) -> None:
 
 def announce_any(fix_ids: Iterable[str]) -> None:
     announce(find_failures(fix_ids), settings.is_set(settings.STRICT))
+
+
+def announce_mistakes() -> None:
+    """In the variables. Our own commands go on, since they are how one finds out what is wrong."""
+    mistakes = settings.describe_mistakes(registry.records)
+    started_as = getattr(sys, "orig_argv", [])[1:]
+    is_ours = ("-m", "mcore_fixes") in zip(started_as, started_as[1:])
+    is_ours |= "".join(sys.argv[:1]).rpartition("/")[-1] == "mcore-fixes"
+    if mistakes and settings.is_set(settings.STRICT) and not is_ours:
+        raise RuntimeError(
+            f"mcore-fixes: {' '.join(mistakes)} Correct that, or to go on, unset {settings.STRICT}."
+        )
+    for sentence in mistakes:
+        warn_once(sentence)

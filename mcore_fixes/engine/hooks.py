@@ -42,8 +42,7 @@ def install(fixes: Sequence[Fix], own_targets: Sequence[Target] = ()) -> None:
         if registry.records[fix.id].mode is not Mode.DISABLE:
             _plan(fix, fix.targets)
     _plan(None, own_targets)
-    for sentence in settings.describe_unknown_ids(registry.records):
-        warn_once(sentence)
+    failures.announce_mistakes()
     reports.start()
 
     loaded = []

@@ -16,6 +16,11 @@ RECORD = "MCORE_FIXES_RECORD"
 RECORD_STEPS = "MCORE_FIXES_RECORD_STEPS"
 RECORD_ACTIVATIONS = "MCORE_FIXES_RECORD_ACTIVATIONS"
 COMPARABLE = "MCORE_FIXES_COMPARABLE"
+AUTOLOAD = "MCORE_FIXES_AUTOLOAD"
+VARIABLES = (
+    *(DISABLE, OBSERVE, ENABLE, REPORT, STRICT, CHECK_RANKS, AUTOLOAD),
+    *(RECORD, RECORD_STEPS, RECORD_ACTIVATIONS, COMPARABLE),
+)
 ALL = "all"
 EVERY = re.compile(r"every[ :=-]*([1-9]\d*)( steps)?", re.IGNORECASE)
 MOST_STEPS = 10_000  # in one range of steps to record
@@ -60,13 +65,20 @@ def is_named_in(variable: str, fix_id: str) -> bool:
     return not _ids_in(variable).isdisjoint([fix_id, ALL])
 
 
-def describe_unknown_ids(known: Collection[str]) -> list[str]:
-    """A sentence for each id in the variables that no fix has."""
-    return [
-        f"{variable}: {describe_unknown_id(typed, known)}."
-        for variable in (DISABLE, OBSERVE, ENABLE)
-        for typed in sorted(_ids_in(variable) - {*known, ALL})
-    ]
+def describe_mistakes(known: Collection[str]) -> list[str]:
+    """A sentence for each variable or id that cannot have the effect that its user expects."""
+    ours = sorted(name for name in os.environ if name.upper().startswith("MCORE_FIXES_"))
+    unknown = [name for name in ours if name not in VARIABLES]
+    found = [f"{describe_unknown_id(name, VARIABLES, 'variable')}." for name in unknown]
+    lists = (DISABLE, OBSERVE, ENABLE)
+    for position, variable in enumerate(lists):
+        for typed in sorted(_ids_in(variable)):
+            winners = [earlier for earlier in lists[:position] if is_named_in(earlier, typed)]
+            if typed not in (*known, ALL):
+                found.append(f"{variable}: {describe_unknown_id(typed, known)}.")
+            elif winners:
+                found.append(f"{variable} names {typed}, but {winners[0]} overrules that.")
+    return found
 
 
 def describe_unknown_id(typed: str, known: Collection[str], kind: str = "fix") -> str:

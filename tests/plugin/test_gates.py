@@ -33,7 +33,7 @@ def test_without_megatron(sandbox, command, name):
 
 
 def test_summary_and_groups(core):
-    done = run(core, "status", "--require", f"Megatron_Core,{FIX}", COLUMNS="80")
+    done = run(core, "status", "--require", FIX.upper(), COLUMNS="80")
     assert (done.returncode, done.stderr) == (0, "")
     summary, off, active = done.stdout.split("\n\n")
     count = len(registry.fixes()) - 1
@@ -59,6 +59,46 @@ def test_fix_that_is_not_in_force(core, variable):
     assert run(core, "status", **{variable: "all"}).returncode == 0
     done = run(core, "status", "--require", FIX, **{variable: "all"})
     assert done.returncode == 1 and f"{FIX} is required, but it is disabled" in done.stderr
+
+
+def test_a_project_is_required_with_its_fixes(core):
+    done = run(core, "status", "--require", "Megatron_Core", MCORE_FIXES_DISABLE="all")
+    assert done.returncode == 1 and f"{FIX}, " in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+def test_one_import_error_is_shown_once(core):
+    core.write("megatron/core/__init__.py", "raise ValueError('no driver')")
+    done = run(core, "status", "--require", "all", MCORE_FIXES_DISABLE="")
+    assert (
+        done.returncode == 1
+        and " ".join((done.stdout + done.stderr).split()).count("no driver") == 1
+    )
+
+
+@pytest.mark.parametrize(
+    "variables, said",
+    [
+        (
+            {"ENABLED": FIX},
+            "no variable 'MCORE_FIXES_ENABLED'; the nearest is 'MCORE_FIXES_ENABLE'",
+        ),
+        ({"ENABLE": "frozen-routr-bias"}, "the nearest is 'frozen-router-bias'"),
+        ({"ENABLE": FIX, "DISABLE": FIX}, f"names {FIX}, but MCORE_FIXES_DISABLE overrules"),
+        ({"OBSERVE": FIX, "DISABLE": "all"}, f"names {FIX}, but MCORE_FIXES_DISABLE overrules"),
+    ],
+)
+def test_a_mistaken_variable_is_named_and_stops_a_strict_job(core, variables, said):
+    variables = {f"MCORE_FIXES_{name}": value for name, value in variables.items()}
+    assert said in core.run("import mcore_fixes", **variables)
+    done = core.python("-c", "import mcore_fixes", MCORE_FIXES_STRICT="1", **variables)
+    assert done.returncode == 1 and said in done.stderr
+    done = run(core, "status", "--require", "all", MCORE_FIXES_STRICT="1", **variables)
+    assert done.returncode == 1 and said in done.stderr and "Traceback" not in done.stderr
+
+
+def test_observing_all_but_one_is_no_mistake(sandbox):
+    variables = {"MCORE_FIXES_OBSERVE": "all", "MCORE_FIXES_DISABLE": FIX}
+    assert not sandbox.run("import mcore_fixes", MCORE_FIXES_STRICT="1", **variables)
 
 
 def test_release_that_is_too_old_to_be_cured(core):
