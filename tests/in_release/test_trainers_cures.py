@@ -10,6 +10,7 @@ import torch.distributed as dist
 from mcore_fixes import status
 from mcore_fixes.engine import registry
 from mcore_fixes.fixes._upstream import FINALIZE
+from mcore_fixes.verify import worker
 from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
@@ -18,7 +19,7 @@ from megatron.core.transformer import attention, mlp
 from megatron.core.transformer.moe import router
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionLayer
 
-from .conftest import around, import_plugin, on_ranks
+from .conftest import around, import_plugin, needs_the_bug, on_ranks
 
 finalize = importlib.import_module(FINALIZE)
 
@@ -136,3 +137,24 @@ def test_a_table_that_a_trainers_own_code_reads_stays_cut():
 
     (found, logged), _ = on_ranks(work)
     assert found == [0, 2, 0, 2] and "Check the run against one at CP=1" in " ".join(logged)
+
+
+@needs_the_bug("mamba-packed-leak")
+@pytest.mark.parametrize(
+    "refusal, said",
+    [
+        ("seq_idx is only supported for channel last layout", "mamba-ssm 2.3"),
+        ("no memory", "^no memory"),
+    ],
+)
+def test_a_mamba_kernel_that_refuses_the_index_is_explained(refusal, said, monkeypatch):
+    def kernel(*args, **kwargs):
+        raise RuntimeError(refusal)
+
+    def work():
+        import_plugin()
+        with pytest.raises(RuntimeError, match=said):
+            worker.run("mamba-packed-leak", "megatron-core")
+
+    monkeypatch.setattr(worker.reproducer("mamba-packed-leak"), "_count_tokens", kernel)
+    on_ranks(work, 1)

@@ -25,6 +25,11 @@ MESSAGE = (
     "PackedSeqParams has no total_tokens, so Mamba's kernel would carry its state from one "
     "document into the next. The fix tells the kernel where each document starts."
 )
+WRONG_LAYOUT = (
+    f"mcore-fixes: {ID}: mamba-ssm 2.2.5 and 2.2.6 cannot keep packed documents apart unless a "
+    "rank's number of Mamba heads is a multiple of 8. Install mamba-ssm 2.3 or later, or lower TP "
+    f"or CP. MCORE_FIXES_DISABLE={ID} lets the job go on, with documents that see one another."
+)
 
 
 def wrap(original: Function) -> Function:
@@ -32,11 +37,17 @@ def wrap(original: Function) -> Function:
         arguments = Arguments(("zxBCdt", "packed_seq_params"), args, kwargs)
         packing = arguments.get("packed_seq_params")
         boundaries = _find_unheeded_boundaries(packing)
-        if boundaries is not None and should_fix(ID, MESSAGE):
-            packing = arguments["packed_seq_params"] = copy.copy(packing)
-            # After the exchanges of SP and CP, the input is the whole row.
-            packing.seq_idx = _derive_seq_idx(boundaries, len(arguments.get("zxBCdt")))
-        return arguments.pass_to(partial(original, self))
+        if boundaries is None or not should_fix(ID, MESSAGE):
+            return original(self, *args, **kwargs)
+        packing = arguments["packed_seq_params"] = copy.copy(packing)
+        # After the exchanges of SP and CP, the input is the whole row.
+        packing.seq_idx = _derive_seq_idx(boundaries, len(arguments.get("zxBCdt")))
+        try:
+            return arguments.pass_to(partial(original, self))
+        except RuntimeError as error:
+            if "seq_idx is only supported for channel last" not in str(error):
+                raise
+            raise RuntimeError(WRONG_LAYOUT) from error
 
     return _ssm_training
 
