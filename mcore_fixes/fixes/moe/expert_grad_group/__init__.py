@@ -136,10 +136,14 @@ def wrap_finalize(original: Function) -> Function:
 
 @never_raises(ID)
 def _watch_first_step(model: list[Module]) -> None:
+    import torch
+
     from megatron.core import distributed, parallel_state
 
     for chunk in model:
-        replicas, parameters = vars(chunk).pop(WATCHED, (1, []))
+        if WATCHED not in vars(chunk) or torch.cuda.is_current_stream_capturing():
+            continue  # looking takes a synchronisation, which would end a capture
+        replicas, parameters = vars(chunk).pop(WATCHED)
         trained = [parameter for parameter in parameters if hasattr(parameter, "main_grad")]
         if trained and isinstance(chunk, distributed.DistributedDataParallel):
             tp_group = parallel_state.get_tensor_model_parallel_group()
