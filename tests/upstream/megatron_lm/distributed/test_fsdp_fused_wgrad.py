@@ -11,9 +11,11 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
+from megatron.core.utils import is_te_min_version
 from tests.unit_tests.test_utilities import Utils
 
-HAVE_TE = importlib.util.find_spec('transformer_engine') is not None
+# Older ones do not know where Megatron-FSDP keeps a gradient.
+HAVE_TE = importlib.util.find_spec('transformer_engine') is not None and is_te_min_version('2.10.0')
 
 
 @pytest.fixture(autouse=True)
