@@ -83,7 +83,7 @@ class RecordedStep:
 
 def copy_to_host(entries: dict[str, Tensor]) -> dict[str, Array]:
     """In one copy, since each would make the host wait for the GPU."""
-    on_gpu = {name: each for name, each in entries.items() if each.device.type != "cpu"}
+    on_gpu = {name: each for name, each in entries.items() if each.device != torch.device("cpu")}
     as_bytes = [each.contiguous().view(-1).view(torch.uint8) for each in on_gpu.values()]
     parts = torch.cat(as_bytes).cpu().split([len(each) for each in as_bytes]) if on_gpu else ()
     copied = {

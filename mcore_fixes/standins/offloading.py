@@ -23,6 +23,9 @@ class _TwoDevices(TorchFunctionMode):
         super().__init__()
         self.on_host: dict[int, Tensor] = {}  # by id
 
+    def is_cuda(self, tensor: Tensor) -> bool:
+        return id(tensor) not in self.on_host
+
     def __torch_function__(
         self, func: Function, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -45,8 +48,7 @@ def _with_two_devices(method: Function) -> Function:
     @functools.wraps(method)
     def run(*args: Any, **kwargs: Any) -> Any:
         devices = _TwoDevices()
-        is_cuda = property(lambda tensor: id(tensor) not in devices.on_host)
-        with devices, mock.patch.object(Tensor, "is_cuda", is_cuda):
+        with devices, mock.patch.object(Tensor, "is_cuda", property(devices.is_cuda)):
             return method(*args, **kwargs)
 
     return run
