@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -50,10 +51,16 @@ def _load(text: str, is_json: bool) -> Any:
     try:
         return json.loads(text, parse_int=str, parse_float=str, strict=False)
     except ValueError as error:
-        if is_json:
-            raise Unreadable(
-                f"it has no block of arguments, and is not JSON ({error}). {FORMS}"
-            ) from error
+        if not is_json:
+            return _load_yaml(text)
+        with suppress(Unreadable):  # YAML also takes what a hand has left, such as a last comma
+            return _load_yaml(text)
+        raise Unreadable(
+            f"it has no block of arguments, and is not JSON ({error}). {FORMS}"
+        ) from error
+
+
+def _load_yaml(text: str) -> Any:
     text = text.expandtabs(1)
     loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
     try:

@@ -31,13 +31,14 @@ def parse_bool(text: str) -> bool:
 
 
 def parse_size(text: str) -> int:
-    if int(text) < 1:
+    size = parse_count(text)
+    if size is None or size < 1:
         raise ValueError(text)
-    return int(text)
+    return size
 
 
 def parse_count(text: str) -> int | None:
-    return None if text.lower() in NOTHING else int(text)
+    return None if text.lower() in NOTHING else int(re.sub(r"\.0$", "", text))
 
 
 def parse_coefficient(text: str) -> float | None:

@@ -206,6 +206,7 @@ def each_line(change):
         FLAGS_AS_YAML,
         gzip.compress(LOG.encode()),
         gzip.compress(BRIDGE.encode()),
+        json.dumps({**ARGUMENTS, "tensor_model_parallel_size": 2.0}),
         json.dumps({"name": "first try \U0001f680", **ARGUMENTS}),
         each_line(lambda line: f"{line[:-1]}\x1b[32m [repeated 3x across cluster]\x1b[0m\n"),
         f'--wandb-exp-name "start #3" {ONE_LINE}',
@@ -213,7 +214,7 @@ def each_line(change):
         f"torchrun --nproc_per_node 8 \\\n  pretrain_gpt.py {ONE_LINE}",
         f"#!/bin/sh\nA='{FLAGS}'\npython pretrain_gpt.py $A\n".replace("\n", "\r\n"),
     ],
-    ids=range(34),
+    ids=range(35),
 )
 def test_same_answer_for_each_form(audit, tmp_path, content):
     assert exposed(audit(written(tmp_path, content))) == EXPOSED
