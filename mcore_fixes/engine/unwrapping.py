@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import deque
+from contextvars import ContextVar
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Callable, Iterator, NamedTuple
 
@@ -114,9 +115,14 @@ def look_beneath(function: Function, name: str, holder: object = None) -> Functi
     return found
 
 
+# While a fix makes its wrapper. A trainer's wrapper beneath it can have any name.
+name_being_wrapped: ContextVar[str] = ContextVar("name_being_wrapped", default="")
+
+
 def parameter_names(function: Function, name: str | None = None) -> list[str]:
     """Those of upstream's function, also where a trainer has wrapped it."""
-    return list(inspect.signature(look_beneath(function, name or function.__name__)).parameters)
+    name = name or name_being_wrapped.get() or function.__name__
+    return list(inspect.signature(look_beneath(function, name)).parameters)
 
 
 def has_parameters(function: Function, location: Location, holder: object = None) -> bool:

@@ -93,7 +93,11 @@ class Wrapping:
 
 
 def make_wrapper(target: Target, original: Function, name: str) -> Function:
-    wrapper = target.wrap(original)
+    token = unwrapping.name_being_wrapped.set(name)
+    try:
+        wrapper = target.wrap(original)
+    finally:
+        unwrapping.name_being_wrapped.reset(token)
     if target.only_if:
         names = unwrapping.parameter_names(original, name)
         wrapper = _only_if_set(target.only_if, names, original, wrapper)

@@ -1,5 +1,6 @@
 """Each fix with other people's wrappers above and beneath it, as trainers install them."""
 
+import importlib
 import inspect
 import sys
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import mcore_fixes
+from mcore_fixes import projects
 from mcore_fixes.engine import unwrapping
 from mcore_fixes.verify import worker
 from mcore_fixes.verify.reproducers import _pipeline
@@ -40,6 +42,9 @@ def test_closure_around_every_target(fix, project, with_theirs):
                 slot = unwrapping.find_slot(sys.modules[place.module], place)
                 if slot.function is not None:
                     around(slot.holder, slot.attribute, passing_through)
+
+    for module in filter(projects.has_module, fix.modules(project)):
+        importlib.import_module(module)
 
     def work():
         with_theirs(theirs, MCORE_FIXES_STRICT="1")
