@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 from ...engine.gate import never_raises, should_fix_uncounted
 from ...fix import TRAINED_WITH_THE_BUG, Damage, Fix, Function, Releases, Target, When
 from .._calls import Arguments, during, parameter_names
-from ._router import MOE_UTILS, ROUTER
+from ._router import ROUTER
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 ID = "padding-takes-capacity"
+DROPPING = "apply_router_token_dropping(routing_probs, routing_map)"
 
 _padding_mask: ContextVar[Tensor | None] = ContextVar("padding_mask", default=None)
 
@@ -83,9 +84,8 @@ FIX = Fix(
             f"{ROUTER}.forward(self)",
             only_if="self.config.moe_expert_capacity_factor",
         ),
-        Target(
-            wrap_dropping, f"{MOE_UTILS}:apply_router_token_dropping(routing_probs, routing_map)"
-        ),
+        # Under the router's own name for it, which a trainer's patch of moe_utils does not reach.
+        Target(wrap_dropping, f"{ROUTER.partition(':')[0]}:{DROPPING}"),
     ],
     observable=False,
 )
