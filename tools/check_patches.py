@@ -99,7 +99,7 @@ def testing_problems(
 ) -> Iterator[str]:
     """Each begins with the id of its fix. A release without patches has only the plugin's part.
 
-    Unless `is_thorough`, the patches get two cases of each test, and do not run beside the plugin.
+    Unless `is_thorough`, the plugin and the patches get two cases of each test, and run apart.
     `proofs` gets each test's result before and after the patches.
     """
     setup, fixes = batch.setup, batch.fixes
@@ -107,7 +107,7 @@ def testing_problems(
     for fix_id, outcome in unpatched.items():
         if not any(failure.startswith(SIGNS_OF_A_BUG) for failure in outcome.get("failures", [])):
             yield f"{fix_id}: its test does not show the bug on the clean tree: {outcome}"
-    ways = {"the plugin": with_plugin or run_tests(setup, fixes)}
+    ways = {"the plugin": with_plugin or run_tests(setup, fixes, is_thorough)}
     with_patch = [fix for fix in fixes if not fix.is_plugin_only]
     if "patch" in batch.subject.marks and with_patch:
         with tempfile.TemporaryDirectory() as folder:

@@ -12,6 +12,7 @@ from .settings import DEFAULTS, KNOWN, Settings, parse_text
 TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
 CP, EP = "context_parallel_size", "expert_model_parallel_size"
 EXPERT_TP = "expert_tensor_parallel_size"
+TEXTS = {name for name, setting in KNOWN.items() if setting.parse is parse_text}
 
 
 def add_derived(given: Settings) -> Settings:
@@ -30,7 +31,7 @@ def add_derived(given: Settings) -> Settings:
         found.setdefault("batch_p2p_comm", not found["overlap_p2p_comm"])
     # No verdict needs more of a path or a name than that it is given, and it may hold a secret.
     return {
-        name: "given" if value and KNOWN[name].parse is parse_text else value
+        name: "given" if value and name in TEXTS else value
         for name, value in found.items()
         if value is not NOT_UNDERSTOOD
     }

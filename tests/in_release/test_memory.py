@@ -87,6 +87,7 @@ def reachable_from(start, among):
     return found
 
 
+@pytest.mark.beyond_ci
 @each_case
 def test_no_cure_puts_a_tensor_into_a_cycle(fix, project):
     reproducer = worker.reproducer(fix.id)

@@ -53,6 +53,8 @@ def test_same_bits_as_the_unfixed_run(fix, project, tmp_path):
     is_wrong = any(
         r.kind != "value" or r.content[0] not in (None, reproducer.RIGHT) for r in unfixed
     )
+    # That one cannot count where it cures, but can where it would stop the job.
+    counts = fix.observable or fix.id == "overlap-early-reduce"
     assert [r.kind for r in observed] == [r.kind for r in unfixed]
     if all(result.kind == "value" for result in unfixed):
         for (seen, writes, _), (expected, plain, _) in zip(
@@ -65,6 +67,6 @@ def test_same_bits_as_the_unfixed_run(fix, project, tmp_path):
         states = [result.content[2] for result in observed]
         assert all(s["state"] == "disabled" and "only observes" in s["reason"] for s in states)
         assert fix.observable or "cannot be observed" in states[0]["reason"]
-        assert not is_wrong or any(state["hits"] for state in states) == fix.observable
+        assert not is_wrong or any(state["hits"] for state in states) == counts
     if is_wrong:
-        assert (f"{fix.id}: " in log and "only observes" in log) == fix.observable
+        assert (f"{fix.id}: " in log and "only observes" in log) == counts

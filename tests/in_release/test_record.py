@@ -187,6 +187,7 @@ def compare(folder, case, reference, before=None, **variables):
     return judge(folder / "run", folder / "reference")
 
 
+@pytest.mark.beyond_ci
 def test_padding_counts_on_no_stage(tmp_path):
     """Another pad token, and other microbatches."""
     run = case_of("sp+pp+recompute").with_(padding=(0, 3))
@@ -195,6 +196,7 @@ def test_padding_counts_on_no_stage(tmp_path):
     assert len(result.blocks) == 20 and max(each.distance for each in result.blocks) < 1e-4
 
 
+@pytest.mark.beyond_ci
 def test_sequences_may_be_dealt_out_in_any_way(tmp_path):
     def deal_backwards():
         batches = training.batches
@@ -252,6 +254,7 @@ def test_an_optimizer_in_a_cuda_graph_says_why_nothing_is_recorded(tmp_path):
     assert "--optimizer-cuda-graph" in warning and not os.listdir(tmp_path)
 
 
+@pytest.mark.beyond_ci
 def test_by_default_it_records_past_the_steps_that_fp16_skips(tmp_path):
     def take_more_steps():
         training.STEPS = 5
@@ -264,6 +267,7 @@ def test_by_default_it_records_past_the_steps_that_fp16_skips(tmp_path):
     assert skipped.count(False) == 2 and any(skipped)
 
 
+@pytest.mark.beyond_ci
 def test_two_models_in_one_process(tmp_path):
     def train_another_model():
         training.train(case_of("tp+moe+sp"))
@@ -306,6 +310,7 @@ def add_lora():
     seed_weights, building.weights.seed = building.weights.seed, seed
 
 
+@pytest.mark.beyond_ci
 def test_lora_on_frozen_weights(tmp_path):
     for name, steps in itertools.product(["tp", ""], ["", "1"]):
         train(case_of(name), tmp_path / f"{name}-{steps}", steps, before=add_lora)
@@ -366,6 +371,7 @@ def test_one_variable_makes_two_runs_from_scratch_comparable(tmp_path):
     assert (result.exit_status, result.not_checked) == (0, [])
 
 
+@pytest.mark.beyond_ci
 def test_that_variable_draws_an_adapter_anew_and_keeps_what_was_loaded(tmp_path):
     def load_and_adapt():
         def adapt(case, model):

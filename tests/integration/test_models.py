@@ -35,7 +35,7 @@ def test_python_calls_that_the_plugin_adds_to_a_step():
 @pytest.mark.parametrize(
     "version, tp, fix_id",
     [
-        ("1.23.0", 2, "pipeline-dtype"),
+        pytest.param("1.23.0", 2, "pipeline-dtype", marks=pytest.mark.beyond_ci),
         pytest.param("1.20.0", 1, "nemo-stage-dtype", marks=pytest.mark.beyond_ci),
     ],
 )

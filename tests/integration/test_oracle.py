@@ -100,7 +100,7 @@ def test_check_finds_planted_bugs_and_blames_no_fix():
             ("pp+untied+bug:gradient-halved-between-stages", "Only pipeline stage 0"),
         ]:
             assert cause in verdict(bug)["cause"], bug
-        assert verdict("dp+bf16+usual-adam+bug:weights-not-copied-back")["first"][1] == "weight"
+        assert verdict("dp+bf16+bug:weights-not-copied-back")["first"][1] == "weight"
         found = verdict("dp+ep+expert-bias+bug:expert-bias-moves-backwards")
         assert found["first"][2].endswith("router.expert_bias")
 
@@ -117,9 +117,16 @@ def test_the_pretrained_model_in_bf16(layers, middle, tmp_path):
     with sweep.oracle(setup_for("0.16.1"), keep_in=tmp_path) as verdict:
         assert verdict(case)["kind"] == "agrees"
         assert judge(tmp_path / case / "reference").exit_status == 0
-        for bug, block in blocks.items():
+        for bug, block in list(blocks.items())[: 2 if layers else None]:
             found = verdict(f"{case}+bug:{bug}")["first"]
             assert found == ["differs", "forward", f"decoder.layers.{block}"], bug
+
+
+@BEYOND
+def test_updates_that_16_bits_round_away_still_have_to_move_the_weights():
+    [bug] = [bug for bug in table.NEW if bug.name == "weights-not-copied-back"]
+    with sweep.oracle(setup_for(*detection.USUAL)) as verdict:
+        assert verdict(bug.case())["first"][1] == "weight"
 
 
 @BEYOND

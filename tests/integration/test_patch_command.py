@@ -156,7 +156,7 @@ def test_failure_while_writing_is_rolled_back(tree, patch, monkeypatch):
         replace(source, destination)
 
     monkeypatch.setattr(os, "replace", fail_the_third)
-    assert "no space" in patch("apply", code=1)
+    assert "no space" in patch("apply", code=2)
     assert snapshot(tree) == before
 
 
@@ -350,7 +350,13 @@ def test_installed_packages_are_patched_without_importing_torch(affected, tree, 
         assert (done.returncode, done.stdout.count(word)) == (0, len(patchable)), done.stderr
 
 
-@pytest.mark.parametrize("release", [("megatron-core", "0.16.1"), ("nemo-toolkit", "1.15.0")])
+@pytest.mark.parametrize(
+    "release",
+    [
+        pytest.param(("megatron-core", "0.16.1"), marks=pytest.mark.beyond_ci),
+        ("nemo-toolkit", "1.15.0"),
+    ],
+)
 def test_git_am_takes_each_export(release, tmp_path):
     checkout, output = tmp_path / "checkout", tmp_path / "output"
     source = setup_of(*release).folders()[0]

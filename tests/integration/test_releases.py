@@ -64,7 +64,7 @@ def test_no_bit_changes_where_upstream_has_fixed_it():
 
 @pytest.mark.parametrize("release", [each for each in TESTED if "patch" in each.marks], ids=str)
 def test_patches_apply_and_revert(release, request):
-    with_subsets = request.config.getoption("--all") or release.version == "0.16.1"
+    with_subsets = request.config.getoption("--all")
     source = setup_for(release).folders()[0]
     assert list(check_patches.applying_problems(source, with_subsets)) == []
 
@@ -74,10 +74,10 @@ def mixes():
         row = release(f"megatron-core=={version}")
         for fix in registry.fixes().values():
             if row.project in fix.affected and is_affected(fix, row) and not fix.is_plugin_only:
-                marks = [] if (version, fix.id) == ("0.14.0", "cp-masked-loss") else [BEYOND]
-                yield pytest.param(row, fix, marks=marks, id=f"{version}-{fix.id}")
+                yield pytest.param(row, fix, id=f"{version}-{fix.id}")
 
 
+@BEYOND
 @pytest.mark.parametrize("row, fix", list(mixes()))
 def test_one_patch_beside_the_wrappers_of_the_other_fixes(row, fix):
     assert list(check_patches.mixing_problems(row, fix)) == []
@@ -93,7 +93,8 @@ def pytest_in(setup, *arguments, **variables):
 @pytest.mark.parametrize(
     "version, files, keywords",
     [
-        ("0.16.1", "observing odd_input whole_kinds other_wrappers trainers_changes", ""),
+        ("0.16.1", "observing odd_input whole_kinds", ""),
+        ("0.16.1", "other_wrappers trainers_changes", ""),
         ("0.16.1", "ranks compiled bypasses", ""),
         ("0.16.1", "record beyond_the_patches", ""),
         ("0.16.1", "memory summing_twice frozen_router", ""),

@@ -45,7 +45,7 @@ def test_release_that_does_not_import(affected, tree):
     "variables, complaint",
     [
         ({"TORCHDYNAMO_DISABLE": "0"}, ""),
-        ({"MCORE_FIXES_OBSERVE": "all"}, "resume-lr is required, but it is disabled"),
+        ({"MCORE_FIXES_OBSERVE": "all"}, "are required, but they are disabled"),
         # 0.16 does not have the first one's bug, so that one may be off.
         pytest.param(
             {"MCORE_FIXES_DISABLE": "fsdp-first-step,resume-rl"},
