@@ -18,7 +18,7 @@ deferred-wgrad fsdp-lone-rank-grad fsdp-fused-wgrad expert-bias-counts expert-bi
 padding-takes-capacity meta-tied-embeddings mtp-embedding-lr
 optimizer-mixed-dtypes dataset-loss-mask dataset-pad-is-eod fsdp-bf16-scale fsdp-zero1-gradient
 fsdp-sync-reduce
-gdn-norm-gradient aux-loss-scale cp-masked-loss empty-microbatch mtp-packed-targets
+z-loss-padding gdn-norm-gradient aux-loss-scale cp-masked-loss empty-microbatch mtp-packed-targets
 expert-grad-group expert-grad-norm expert-row-bias global-aux-loss seq-aux-loss-length
 duplicated-linear-norm muon-gated-qkv offload-adam-step offload-stale-weights resume-adam-step
 resume-lr uninitialized-grad-norm mtp-learned-positions pipeline-dtype pipeline-shape
