@@ -15,6 +15,7 @@ import torch
 
 from mcore_fixes import projects
 from mcore_fixes.engine import settings
+from mcore_fixes.fix import Releases
 from mcore_fixes.standins import transformer_engine as te_on_cpu
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import (
@@ -153,6 +154,9 @@ def _find_wrapper(case: Case) -> Any:
     if case.fsdp and not torch.cuda.is_available():
         layers.put_meshes_on_the_cpu()
     if case.fsdp == "megatron":
+        is_whole = case.config.get("data_parallel_sharding_strategy") == "no_shard"
+        if is_whole and Releases(fixed_in="0.18").include_installed("megatron-core"):
+            raise Refused("before 0.18 the optimizer's step raises under no_shard")
         from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 
         return partial(FullyShardedDataParallel, device=torch.empty(0).cuda().device)
@@ -166,7 +170,10 @@ def _make_optimizer(config: OptimizerConfig, models: list[Any]) -> MegatronOptim
     if not hasattr(config, "use_layer_wise_distributed_optimizer"):
         raise Refused("the oracle runs Muon from megatron-core 0.17")
     config.use_layer_wise_distributed_optimizer = True
-    return get_megatron_optimizer(config, models)
+    try:
+        return get_megatron_optimizer(config, models)
+    except ImportError as error:  # 0.21 needs a later emerging-optimizers than we pin
+        raise Refused(error) from error
 
 
 def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]:

@@ -27,6 +27,8 @@ NEVER_TOGETHER = [
     ("global-aux", "reshard"),
     ("global-aux", "packed"),
     *((kind, other) for kind in FSDP_KINDS for other in ("pp", "vpp", "resume", "reshard", "muon")),
+    *((kind, other) for kind in FSDP_KINDS for other in ("hybrid", "frozen")),
+    *(("reshard", other) for other in ("etp1", "etp2")),
     *(("muon", other) for other in ("dist-opt", "overlap-param", "resume", "reshard")),
 ]
 ONLY_WITH = {
