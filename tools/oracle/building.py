@@ -42,6 +42,8 @@ from .case import CONFIG_DEFAULTS, Case
 vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 needs the name even without TE
 te_on_cpu.name_missing_classes()
 
+FSDP_GRADIENTS = "megatron_fsdp_main_grads_dtype"
+
 
 class Refused(Exception):
     """Megatron does not accept the case."""
@@ -70,6 +72,8 @@ def make_configs(case: Case) -> Configs:
     kinds: list[Any] = [model, DistributedDataParallelConfig, OptimizerConfig]
     if case.is_hybrid and "gdn_kernel_backend" in _field_names(model):
         values["gdn_kernel_backend"] = "torch"
+    if case.fsdp == "megatron" and FSDP_GRADIENTS in _field_names(DistributedDataParallelConfig):
+        values[FSDP_GRADIENTS] = torch.float32
     unknown = values.keys() - {name for kind in kinds for name in _field_names(kind)}
     if unknown:
         raise Refused(f"this release has no {', '.join(sorted(unknown))}")
