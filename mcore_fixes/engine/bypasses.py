@@ -53,9 +53,9 @@ def _check_new_chunks(model: Sequence[Module]) -> None:
         for module in _one_training_module_of_each_class(chunk):
             if not _list_bypasses(module):
                 continue
-            if any(map(_has_gradient, module.parameters())):
+            if not _is_capturing() and any(map(_has_gradient, module.parameters())):
                 _warn_of_bypasses(module)
-            else:  # it is frozen or idle, and the next step shows which
+            else:  # the next step shows whether it trains
                 _checked_chunks[chunk].append(module.register_forward_hook(_warn_if_it_trains))
 
 
@@ -64,7 +64,14 @@ def _one_training_module_of_each_class(chunk: Module) -> list[Module]:
     return list({type(module): module for module in configured}.values())
 
 
+def _is_capturing() -> bool:
+    import torch
+
+    return torch.cuda.is_current_stream_capturing()
+
+
 def _has_gradient(parameter: Parameter) -> bool:
+    """This waits for the GPU."""
     gradient = getattr(parameter, "main_grad", parameter.grad)
     return gradient is not None and bool(getattr(gradient, "_local_tensor", gradient).any())
 

@@ -22,6 +22,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.spec_utils import build_module
+from tests.strict import devices, rules
 from tools.oracle import building, training
 from tools.oracle.options import case_of
 
@@ -188,6 +189,22 @@ def test_a_frozen_router_counts_only_in_training_mode(is_training):
         return finish_two_steps("dp+global-aux", prepare)
 
     assert on_ranks(work) == [{"global-aux-loss"} if is_training else set()] * 2
+
+
+def test_a_bypass_is_found_without_a_wait_while_a_graph_is_captured():
+    def prepare(model):
+        for router in (layer.mlp.router for layer in model.decoder.layers):
+            router._apply_global_aux_loss = lambda probs, *args, **kwargs: probs
+
+    def work():
+        training_on_cpu.install()
+        import_plugin()
+        with devices.apart(is_capturing=True) as mode:
+            bypassed = finish_two_steps("dp+global-aux", prepare)
+        rules.assert_no_fault(mode.notes)
+        return bypassed
+
+    assert on_ranks(work) == [{"global-aux-loss"}] * 2
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

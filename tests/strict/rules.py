@@ -37,10 +37,11 @@ def assert_no_fault(notes):
 
 def _may_not_wait(note):
     name = note.file.rpartition("/mcore_fixes/")[2]
+    # The first copies its results to the host at a step's end. docs/trainers.md names the second.
+    if name.startswith(("record/", "engine/bypasses.py")):
+        return note.is_captured
     if name.startswith(("fixes/", "engine/")):
         return note.is_captured or name not in MAY_SYNCHRONISE
-    if name.startswith("record/"):  # which copies its results to the host at a step's end
-        return note.is_captured
     is_patched = note.line in _list_patched_lines(note.file)
     return is_patched and (note.is_captured or Path(note.file).name not in PATCHES_MAY_SYNCHRONISE)
 
