@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import mcore_fixes
+from mcore_fixes import projects
 from mcore_fixes.check import judge
+from mcore_fixes.fix import Releases
 from mcore_fixes.standins import training as training_on_cpu
 from mcore_fixes.verify import worker
 from tests.strict import devices, rules
@@ -104,6 +106,8 @@ def test_reproducer(fix, project):
 def test_steps_whose_passes_are_captured(name, is_recorded, tmp_path):
     """As a whole iteration's CUDA graph would be, from the second step on. A recording's is not."""
     case = case_of(name).with_(num_layers=2)
+    if case.has_padding_mask and not Releases("0.16").include(projects.version("megatron-core")):
+        pytest.skip("this release takes no padding mask")
 
     def work():
         training_on_cpu.install()

@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -68,7 +69,7 @@ def _read_device(value):
         return place_of(value)
     if isinstance(value, (str, torch.device)) and str(value) != "meta":
         return HOST if str(value) == "cpu" else GPU
-    return None
+    return GPU if type(value) is int else None
 
 
 def _is_torchs_own_cpu(device):
@@ -224,6 +225,10 @@ class Strict(TorchDispatchMode):
             is_for_torch = "/torch/" in sys._getframe(1).f_code.co_filename
             return GPU if not is_for_torch and place_of(tensor) == GPU else _real_device(tensor)
 
+        def is_available():
+            """From 0.18 Megatron asks before it makes the tensor of a logged loss."""
+            return sys._getframe(1).f_code.co_filename.endswith("/moe_logging.py")
+
         yield from ((torch, n, self.make(getattr(torch, n), n)) for n in FACTORIES.split())
         for name in METHODS.split():
             yield torch.Tensor, name, self.make(getattr(torch.Tensor, name), name)
@@ -233,7 +238,9 @@ class Strict(TorchDispatchMode):
         yield torch.Tensor, "tolist", listed
         yield torch.Tensor, "numpy", as_numpy
         yield torch.Tensor, "device", property(get_device)
+        yield ShardedTensor, "device", HOST  # which takes only the real property
         yield torch.nn.Module, "cuda", module_on_gpu
+        yield torch.cuda, "is_available", is_available
         yield torch.cuda, "current_device", lambda: cuda_on_cpu.Device(GPU)
         yield torch.cuda, "synchronize", lambda device=None: self.note(SYNC, "synchronize")
         yield torch.cuda, "is_current_stream_capturing", lambda: self.is_capturing

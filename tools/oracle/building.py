@@ -17,6 +17,7 @@ from mcore_fixes import projects
 from mcore_fixes.engine import settings
 from mcore_fixes.fix import Releases
 from mcore_fixes.standins import transformer_engine as te_on_cpu
+from mcore_fixes.verify.reproducers._common import parameters_of
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import (
     DistributedDataParallel,
@@ -75,6 +76,8 @@ def make_configs(case: Case) -> Configs:
     if case.fsdp == "megatron" and FSDP_GRADIENTS in _field_names(DistributedDataParallelConfig):
         values[FSDP_GRADIENTS] = torch.float32
     unknown = values.keys() - {name for kind in kinds for name in _field_names(kind)}
+    if case.has_padding_mask and "padding_mask" not in parameters_of(GPTModel.forward, "forward"):
+        unknown.add("padding_mask")
     if unknown:
         raise Refused(f"this release has no {', '.join(sorted(unknown))}")
     try:
