@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
+import io
 import os
 from contextlib import ExitStack
 from functools import partial
@@ -103,6 +104,11 @@ def start(config: TransformerConfig) -> None:
     except RuntimeError as error:
         raise Refused(error) from error
     tensor_parallel.model_parallel_cuda_manual_seed(1)
+
+
+def _load_from_a_rank(pickled: bytes) -> object:
+    """On torch 2.16 Megatron's own loader refuses the RNG states that FSDP broadcasts over TP."""
+    return torch.load(io.BytesIO(pickled), weights_only=False)
 
 
 def _make_hybrid_spec(config: TransformerConfig, stage: int | None) -> Any:
@@ -216,10 +222,11 @@ def build(case: Case) -> tuple[list[DistributedDataParallel], MegatronOptimizer]
             weights.seed(chunk, case.seed + case.loads_weights_late)
     if config.bf16 or config.fp16:
         chunks = [Float16Module(config, chunk) for chunk in chunks]
-    models = [
-        _find_wrapper(case)(config, ddp_config, chunk, disable_bucketing=index > 0)
-        for index, chunk in enumerate(chunks)
-    ]
+    with mock.patch.object(torch.storage, "_load_from_bytes", _load_from_a_rank):
+        models = [
+            _find_wrapper(case)(config, ddp_config, chunk, disable_bucketing=index > 0)
+            for index, chunk in enumerate(chunks)
+        ]
     try:
         optimizer = _make_optimizer(optimizer_config, models)
     except ValueError as error:  # as a fix that stops the job raises it
