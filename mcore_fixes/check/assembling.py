@@ -57,6 +57,7 @@ class AssembledStep:
     blocks: dict[tuple[str, str], BlockSketch] = field(default_factory=dict)  # in forward order
     # By the block: each expert's tokens. A second row has those of them that get a gradient.
     routed: dict[str, Array] = field(default_factory=dict)
+    sequences: float = 0  # the most that any router has seen
     norms: dict[int, float] = field(default_factory=dict)  # by rank
     lr: float | None = None
     loss: float | None = None
@@ -80,7 +81,7 @@ def assemble(step_id: StepId, ranks: Iterable[tuple[int, Record]]) -> AssembledS
         tensors.add(rank, record)
         blocks.add(record)
         for name, array in record.entries.items():
-            if name.startswith(("batch.", "routed.", "loss")):
+            if name.startswith(("batch.", "routed.", "sequences.", "loss")):
                 sums[name] += array.astype(object if name.startswith("batch.") else float)
     assert step is not None
     step.tensors, step.copies, step.blocks = tensors.finish(), tensors.copies, blocks.finish()
@@ -107,6 +108,8 @@ def _take_sums(step: AssembledStep, sums: dict[str, Any]) -> None:
         kind, _, rest = name.partition(".")
         if kind == "routed":
             step.routed[rest] = total
+        elif kind == "sequences":
+            step.sequences = max(step.sequences, float(total[0]))
         elif kind == "batch" and total[1]:
             step.batch[rest] = Fraction(*total)
         elif kind == "loss" and total[1]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Iterator, NamedTuple
 
 import numpy as np
 
-from ..record.files import BACKWARD, SHARPNESSES, name_in_any_spec
+from ..record.files import BACKWARD, FORWARD, SHARPNESSES, name_in_any_spec
 from .assembling import AssembledStep, BlockSketch, Whole
 
 if TYPE_CHECKING:
@@ -33,10 +33,39 @@ class BlockDistance(NamedTuple):
     tokens: tuple[float, float]  # in the run, and in the reference
     direction: float  # the rms error
     typical: float  # the same with each token's error capped, so that a few do not decide it
-    changed: float  # the share of the tokens that differ by more than about 1%
+    changed: float  # the share of the tokens that differ by about 1% or more, if none is repeated
     size: float  # the logarithm of the mean ratio of the tokens' lengths
     weighted: float  # the error in direction, with long tokens weighing more
     gain: float  # in the backward pass: the size of what it adds, over that of what it gets
+
+
+class Repeats(NamedTuple):
+    """Sequences that begin alike, as with one prompt, have the same tokens at the same places.
+
+    Rounding treats all k copies of a token alike, and they weigh k squared in a sketch.
+    """
+
+    copies: float = 1  # of the average token
+    heaviest: float = 0  # the largest share of a sketch that one token's copies can make up
+
+
+def measure_repeats(step: AssembledStep) -> Repeats:
+    """By the sharpest sketches of the MLPs' outputs, in which only equal tokens add up."""
+    blocks = [
+        block
+        for (name, which_pass), block in step.blocks.items()
+        if which_pass == FORWARD and name.endswith(".mlp") and block.tokens
+    ]
+    if not blocks:
+        return Repeats()
+    angles = blocks[0].waves.shape[1] // 2
+    energies = [np.square(block.waves[-1]).sum() / (angles * block.tokens) for block in blocks]
+    copies = max(float(np.mean(energies)), 1)
+    # A token has at most one copy in each sequence. And all copies together show in the energy,
+    # which we know to within two standard errors.
+    by_sequences = step.sequences**2 / (copies * max(block.tokens for block in blocks))
+    by_energy = 1 - 1 / copies + 2 / math.sqrt(angles * len(blocks))
+    return Repeats(copies, min(by_sequences, by_energy))
 
 
 def compare(vector: Array, reference: Array, floor: float = 0) -> Deviation:
@@ -78,7 +107,7 @@ def _measure_block(name: str, which: str, own: BlockSketch, other: BlockSketch) 
         tokens=(own.tokens, other.tokens),
         direction=direction,
         typical=_estimate_error(shares),
-        changed=min(float(gaps[-1] / of_unlike_tokens), 1.0),
+        changed=float(gaps[-1] / of_unlike_tokens),
         size=float(own.sizes - other.sizes) / tokens,
         weighted=compare(_normalize(own.weighted), _normalize(other.weighted)).distance,
         gain=math.exp(other.sizes / tokens) if which == BACKWARD else 1.0,

@@ -10,7 +10,7 @@ import math
 from typing import Iterable, Iterator, Mapping
 
 from ..record.files import BACKWARD, LOSS, ROUTING
-from .measuring import BlockDistance
+from .measuring import BlockDistance, Repeats
 from .names import find_layer
 from .result import JudgedBlock
 
@@ -27,11 +27,14 @@ REROUTED_DIRECTION, REROUTED_TYPICAL, REROUTED_SIZE = 0.5, 0.15, 0.75
 class Noise:
     """Of one step of two runs, as far as their blocks have been judged."""
 
-    def __init__(self, precision: str, have_parted: bool, is_hybrid: bool) -> None:
+    def __init__(
+        self, precision: str, have_parted: bool, is_hybrid: bool, repeats: Repeats
+    ) -> None:
         """Rounding counts twice once the weights have parted, and in a recurrent layer's state."""
         self.rounding = ROUNDINGS[precision] * (1 + have_parted) * (1 + is_hybrid)
         self.direction = self.typical = self.rounding
         self.is_hybrid, self.is_fp32 = is_hybrid, precision == "fp32"
+        self.repeats = repeats
         self.size = self.rounding / 2
         self.of_loss, self.of_weights = self.size, 0.0
         self.rerouted_tokens = 0.0  # in all layers so far
@@ -52,22 +55,25 @@ class Noise:
             judged = self._judge_router(block, topk) if is_router else self._judge(block)
             has_departed |= judged.departs
             if not has_departed:
-                self._take_up(block)
+                self._take_up(block, topk)
             if block.which_pass == BACKWARD:
                 # In a recurrent layer one token's gradient can outweigh all others.
-                is_swayed = self.is_hybrid and not self.is_fp32
-                self.of_weights = max(self.of_weights, self.direction, block.weighted * is_swayed)
+                swayed = block.weighted * (MARGIN if self.is_fp32 else 1) if self.is_hybrid else 0
+                self.of_weights = max(self.of_weights, self.direction, swayed)
                 self.at[block.name] = self.of_weights
             yield judged
 
     def _judge(self, block: BlockDistance) -> JudgedBlock:
         """It gives whichever measure of direction is nearer to its limit."""
-        tokens = max(block.tokens)
+        tokens = self._count_distinct_tokens(block)
         direction, typical = self.direction, self.typical
         # Most of the tokens' errors average out in their mean size. Those that they share do not.
         size = max(self.size, SHARED[self.is_hybrid] * typical)
-        if self.is_hybrid or block.which_pass == BACKWARD:
-            typical = max(typical, direction / 2)  # one token's error spreads over its sequence
+        # A recurrent state spreads one token's error over its sequence. Attention partly does.
+        if block.which_pass == BACKWARD:
+            typical = max(typical, direction / 2)
+        elif self.is_hybrid:
+            typical = direction
         if block.which_pass == BACKWARD:
             # A layer rounds twice as often there. And what it adds to a larger gradient is rounded
             # as coarsely as their sum.
@@ -87,15 +93,23 @@ class Noise:
 
     def _judge_router(self, block: BlockDistance, topk: int) -> JudgedBlock:
         """Each of a token's choices flips about as often as its scores are off."""
-        tokens = max(block.tokens)
+        tokens = self._count_distinct_tokens(block)
         expected = tokens * max([topk * self.typical, *self.rerouted.values()])
-        allowed = (MARGIN * (expected + math.sqrt(expected)) + 1.5) / tokens
-        return JudgedBlock(block.name, ROUTING, block.changed, allowed, 1, 0)
+        one_more = max(1.5 / tokens, self.repeats.heaviest)
+        allowed = MARGIN * (expected + math.sqrt(expected)) / tokens + one_more
+        share = min(block.changed / self.repeats.copies, 1)
+        return JudgedBlock(block.name, ROUTING, share, allowed, 1, 0)
 
-    def _take_up(self, block: BlockDistance) -> None:
+    def _count_distinct_tokens(self, block: BlockDistance) -> float:
+        return max(max(block.tokens) / self.repeats.copies, 1)
+
+    def _take_up(self, block: BlockDistance, topk: int) -> None:
+        tokens = self._count_distinct_tokens(block)
         if block.which_pass == ROUTING:
-            self.rerouted[block.name] = block.changed
-            self.add_rerouting(block.changed, max(block.tokens))
+            # Up to the usual share, these may well be tokens that have no copies.
+            usual = min(block.changed, topk * self.typical)
+            self.rerouted[block.name] = min(max(block.changed / self.repeats.copies, usual), 1)
+            self.add_rerouting(self.rerouted[block.name], tokens)
         else:
             # The rounding of a larger gradient blurs what a block adds, but harms no later block.
             blur = self.rounding / 2 / block.gain if block.which_pass == BACKWARD else 0
@@ -104,7 +118,7 @@ class Noise:
             )
             self.size = max(self.size, abs(block.size))
         if block.which_pass != BACKWARD:
-            self.of_loss = max(self.rounding / 2, self.direction / math.sqrt(max(block.tokens)))
+            self.of_loss = max(self.rounding / 2, self.direction / math.sqrt(tokens))
 
     def add_rerouting(self, share: float, tokens: float) -> None:
         """A token that has gone to another expert stays off in all later blocks."""

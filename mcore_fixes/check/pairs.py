@@ -45,7 +45,9 @@ class Pair:
         )
         drifts, self._largest_drifts = self._measure_drifts()
         is_hybrid = any(map(step.header.settings.get, ("mamba", "gated_delta_net")))
-        self.noise = Noise(self.precision, max(drifts.values(), default=0) > SAME, is_hybrid)
+        have_parted = max(drifts.values(), default=0) > SAME
+        repeats = measuring.measure_repeats(reference)
+        self.noise = Noise(self.precision, have_parted, is_hybrid, repeats)
         comparable = (each for each in self.distances if each.has_same_tokens)
         self.blocks = list(self.noise.judge(comparable, drifts, self._find_topk()))
         if not self.has_blocks:

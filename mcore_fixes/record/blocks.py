@@ -38,6 +38,7 @@ class Sums:
         self.rows: dict[tuple[str, str], Tensor] = {}  # by the block and the pass
         self.order: dict[str, None] = {}  # the blocks, as the forward pass meets them
         self.routed: dict[str, Tensor] = {}  # each expert's tokens: all, and those that count
+        self.sequences: dict[str, Tensor] = {}  # by the block: how many its router has seen
 
     def add(self, name: str, which_pass: str, row: Tensor) -> None:
         self.rows[name, which_pass] = row + self.rows.get((name, which_pass), 0)
@@ -50,6 +51,8 @@ class Sums:
 
 def make_entries(of_chunks: list[Sums]) -> dict[str, Tensor]:
     entries = {f"routed.{name}": n for sums in of_chunks for name, n in sums.routed.items()}
+    for sums in of_chunks:
+        entries.update({f"sequences.{name}": n for name, n in sums.sequences.items()})
     rows = [sums.rows[block] for sums in of_chunks for block in sums.list_blocks()]
     if rows:
         sizes = [TOTALS, ANGLES, 2 * ANGLES * len(SHARPNESSES)]
@@ -99,6 +102,7 @@ class LayerCall:
             self._add(name, ROUTING, project(routes.float()), counts)
             routed = torch.stack([routes.sum(0), (routes & counts[:, None]).sum(0)]).double()
             self.sums.routed[name] = self.tokens.weight * routed + self.sums.routed.get(name, 0)
+            self.sums.sequences[name] = self.tokens.sequences + self.sums.sequences.get(name, 0)
 
     def _add(
         self, name: str, which: str, vectors: Tensor, counts: Tensor, unit: Tensor | None = None

@@ -78,6 +78,7 @@ class Tokens:
         indices = torch.arange(first, first + length, device=like.device)
         _, positions = find_places(indices, length * slices, config, packing)
         self.hashes = hash_integers(positions + 1)[:, None].expand(-1, batch).flatten() % PRIME
+        self.sequences = (positions == 0).sum(0, keepdim=True).double() * (batch * self.weight)
 
     def sketch(self, vectors: Tensor, counts: Tensor, unit: Tensor | None = None) -> Tensor:
         """The row for projected vectors, of the tokens where `counts` is true.

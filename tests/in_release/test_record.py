@@ -13,7 +13,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mcore_fixes.check import judge
+from mcore_fixes.check import judge, reading
+from mcore_fixes.check.runs import Run
 from mcore_fixes.engine import hooks
 from mcore_fixes.record import context, files, recorder, same_start, sketching
 from mcore_fixes.record.sketching import Block, Values, sketch_all
@@ -212,6 +213,14 @@ def test_sequences_may_be_dealt_out_in_any_way(tmp_path):
     train(reversed_, tmp_path / "run", before=deal_backwards)
     result = judge(tmp_path / "run", tmp_path / "reference")
     assert (result.exit_status, result.not_checked) == (0, [])
+
+
+@pytest.mark.parametrize("name", ["sp+moe+recompute", "pp+dp+moe"])
+def test_each_sequence_counts_once(tmp_path, name):
+    case = case_of(name).with_(num_layers=2)
+    train(case, tmp_path, "1")
+    step = Run(tmp_path, 0, reading.find_steps(tmp_path)[0], print).assemble(1)
+    assert step.sequences == case.data_parallel_size * case.num_microbatches * case.micro_batch_size
 
 
 def test_other_tokens_are_another_batch_and_no_finding(tmp_path):

@@ -96,7 +96,7 @@ def pytest_in(setup, *arguments, **variables):
         ("0.16.1", "observing odd_input whole_kinds", ""),
         ("0.16.1", "other_wrappers trainers_changes", ""),
         ("0.16.1", "ranks compiled bypasses", ""),
-        ("0.16.1", "record beyond_the_patches", ""),
+        ("0.16.1", "record repeated_tokens beyond_the_patches", ""),
         ("0.16.1", "memory summing_twice frozen_router", ""),
         ("0.18.2", "trainers_cures flag_table mixed_dtypes", ""),
         # Older releases, for what only they have.

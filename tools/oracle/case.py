@@ -89,6 +89,7 @@ class Case:
     untie_embeddings_and_output_weights: bool = False
     uneven_masks: bool = False
     empty_masks: bool = False  # nothing of one microbatch counts, nor the middle half of another
+    has_shared_prompt: bool = False  # the first half of every row is the same
     freeze_embeddings: bool = False
     freeze_linear_weights: bool = False
     loads_weights_late: bool = False  # after the optimizer was built, as fine-tuning does

@@ -11,7 +11,7 @@ MOST_RANKS = 8
 ANY_MODEL = """
 swiglu rmsnorm gqa qk-norm untied mla mtp recompute selective fused-wgrad overlap-grad dist-opt
 overlap-param usual-adam learned-positions per-token uneven empty no-init frozen sinks
-packed hybrid resume reshard
+packed hybrid resume reshard shared-prompt
 """
 WITH_EXPERTS = "alltoall z-loss seq-aux global-aux expert-bias shared-expert biases padding-mask"
 FSDP_KINDS = ("fsdp", "zero1", "no-shard")

@@ -81,6 +81,7 @@ OPTIONS: dict[str, Mapping[str, object]] = {
     "per-token": {"calculate_per_token_loss": True},
     "uneven": {"uneven_masks": True},
     "empty": {"empty_masks": True},
+    "shared-prompt": {"has_shared_prompt": True},
     "no-init": {"perform_initialization": False},
     "frozen": {"freeze_embeddings": True},
     "sinks": {"softmax_type": "learnable"},
@@ -121,6 +122,7 @@ OPTIONS: dict[str, Mapping[str, object]] = {
         "seq_length": 96,
         "num_microbatches": 1,
     },
+    "many-rows": {"micro_batch_size": 8},
     "six-layers": {"num_layers": 6},
     "trained": {
         **_LIKE_LLAMA,

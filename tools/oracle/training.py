@@ -51,6 +51,9 @@ def batches(case: Case, step: int) -> Iterator[tuple[Tensor, ...]]:
     tokens, labels = torch.randint(case.vocab_size, (2, *shape), generator=generator)
     if case.is_pretrained or case.trained_in:
         tokens, labels = text.draw(case, shape, generator)
+    if case.has_shared_prompt:
+        for each in (tokens, labels):
+            each[..., : shape[-1] // 2] = each[0, 0, 0, : shape[-1] // 2].clone()
     mask = torch.rand(shape, generator=generator) < (0.7 if case.uneven_masks else 2)
     if case.padding:
         token, length = case.padding
