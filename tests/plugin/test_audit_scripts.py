@@ -109,6 +109,7 @@ def test_the_dp_size_of_slurms_tasks(script, options, size):
     [
         f'{RUN} {SIZE} 2 "$@" $EXTRA_ARGS',
         f"N=2\nsource venv/bin/activate\n{RUN} {SIZE} $N",
+        f"N=2\nmodule load cuda\n{RUN} {SIZE} $N",
         f"export N=2\nsrun bash -c '{RUN} {SIZE} $N'",
         f'A=({SIZE} 2)\nfor d in $DATA; do A+=(--data-path $d); done\n{RUN} "${{A[@]}}"',
         f'C="{RUN} {SIZE} 2"\n[ -n "$BIG" ] && C="nsys profile $C"\n$C',
@@ -117,6 +118,12 @@ def test_the_dp_size_of_slurms_tasks(script, options, size):
 )
 def test_what_a_script_most_likely_passes_can_still_expose_it(script, text):
     assert recipe.read(script(text))[0].likely[TP] == 2
+
+
+@pytest.mark.parametrize("line", ["module load cuda", "conda activate train"])
+def test_a_function_of_the_clusters_profile_can_set_any_variable(script, line):
+    [job] = recipe.read(script(f"N=1\n{line}\n{RUN} {SIZE} $N"))
+    assert TP not in job.settings
 
 
 def test_each_launch_is_a_job(script):

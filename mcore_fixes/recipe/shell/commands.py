@@ -17,14 +17,19 @@ if TYPE_CHECKING:
     from .statements import Walk
 
 _NO_LAUNCH = """
-: [ cat chmod cp date echo exit false grep hash hostname kill ln ls mkdir mv printf pwd rm sed sleep
-tee test touch true type ulimit umask
+: cat chmod cp date echo exit false grep hash hostname kill ln ls mkdir mv printf pwd rm sed sleep
+tee touch true type ulimit umask
 """
 NO_LAUNCH = _NO_LAUNCH.split()
 # Even after code that we have not read, we take these for the programs and not for functions.
 _PROGRAMS = "bash env export mpirun nvidia-smi pip python python3 ray srun torchrun uv"
 PROGRAMS = _PROGRAMS.split()
+# A cluster's profile defines these as functions, which set variables in the script's own shell.
+USUAL_FUNCTIONS = ("conda", "mamba", "micromamba", "ml", "module", "spack", "workon")
 RUNS_THE_REST = ("builtin", "command", "exec", "time")
+# After those the parser takes an option, or the start of a whole statement, for a plain word.
+NO_PROGRAM = re.compile(r"-(?![vV]$).*|[{!]|\[\[|case|for|function|if|select|until|while")
+KEEPS_ITS_ENVIRONMENT = (":", "break", "continue", "return", "set", "shift", "trap")  # as sh does
 SETS_WHAT_IT_NAMES = ("getopts", "mapfile", "read", "readarray", "wait")
 _CHANGES_THE_SHELL = """
 alias coproc declare enable export local readonly shopt typeset unset
@@ -43,30 +48,47 @@ def run(walk: Walk, command: Node, redirects: list[Node]) -> None:
         parts += redirect.children_by_field_name("argument") if "heredoc" in redirect.type else []
     words = walk.words.split(each for each in parts if not each.type.endswith("redirect"))
     environment = {get_text(each.named_children[0]): walk.evaluate(each) for each in assignments}
-    while words and words[0].text in RUNS_THE_REST and words[0].text not in walk.functions:
-        words = words[1:]
+    words, may_be_a_function = _skip_prefixes(walk, words)
     place = tuple(caller.start_byte for caller in walk.callers)
     for earlier in list(walk.launches) if walk.is_strict else ():
         if earlier[: len(place)] == place:  # from a loop's turn in which more was known
             del walk.launches[earlier]
 
     texts = [word.text for word in words]
-    if not texts or texts[0] in (*walk.functions, "source", ".", "eval"):
+    functions = walk.functions if may_be_a_function else {}
+    if not texts or texts[0] in (*functions, "source", ".", "eval"):
         walk.variables.values.update(environment)
         _run_own_code(walk, texts)
         walk.variables.forget(environment)
-    elif not _run_builtin(walk, texts) and not texts[0].startswith("--"):
+    elif _run_builtin(walk, texts):
+        walk.variables.forget(environment if texts[0] in KEEPS_ITS_ENVIRONMENT else [])
+    elif not texts[0].startswith("--"):
         settings = [f"{name}={' '.join(value)}" for name, value in environment.items()]
         _run_program(walk, [*map(Piece, settings), *words], redirects, environment)
         is_plain = texts[0] in PROGRAMS or "/" in texts[0] or flags.find_script(texts) > 0
-        if (MARK in texts[0] or walk.has_unread_code) and not is_plain:
+        is_unread = MARK in texts[0] or texts[0] in USUAL_FUNCTIONS or walk.has_unread_code
+        if is_unread and not is_plain:
             _pass_unread_code(walk)
+
+
+def _skip_prefixes(walk: Walk, words: list[Piece]) -> tuple[list[Piece], bool]:
+    """The words after `time`, `command` and the like, and whether they can call a function."""
+    may_be_a_function = True
+    while words and words[0].text in RUNS_THE_REST and words[0].text not in walk.functions:
+        prefix, words = words[0].text, words[1:]
+        may_be_a_function &= prefix == "time"
+        following = words[0].text if words else ""
+        if NO_PROGRAM.fullmatch(following):
+            walk.variables.lose_track()
+        elif prefix == "time" and "=" in following:
+            walk.words.forget_what_is_set(" ".join(word.text for word in words))
+    return words, may_be_a_function
 
 
 def _run_own_code(walk: Walk, words: list[str]) -> None:
     program, *arguments = words or [""]
     if program in walk.functions:
-        walk.call(walk.functions[program], tuple(arguments))
+        walk.call(program, tuple(arguments))
     elif program == "eval":
         text = " ".join(arguments)
         begins_unknown = re.search(rf"(^|[;&\n])\s*\w*{re.escape(MARK)}", text)
@@ -145,6 +167,8 @@ def _run_builtin(walk: Walk, words: list[str]) -> bool:
     elif program == "set":
         if arguments[:1] == ["--"]:
             variables.assign(ARGUMENTS, tuple(arguments[1:]))
+        elif re.search(r"(^| )-[a-zA-Z]*k|keyword", text):  # any NAME=value is then an assignment
+            variables.lose_track()
         elif not re.fullmatch(r"( ?[-+][aefuvxE]*(o (pipefail|errexit|nounset|xtrace))?)*", text):
             variables.forget([ARGUMENTS])
     elif program == "let":
@@ -164,6 +188,8 @@ def _run_builtin(walk: Walk, words: list[str]) -> bool:
             variables.lose_track()
     elif program in CHANGES_THE_SHELL:  # the parser has other nodes for plain declarations
         variables.lose_track()
+    elif program in ("test", "["):
+        walk.words.forget_what_is_set(" ".join(re.findall(r"\w\[.*", text)))  # in an index
     else:
         return program in NO_LAUNCH
     return True

@@ -142,6 +142,8 @@ class Walk:
         self.words.join(subject)
         items = [item for item in items if item.type == "case_item"]
         patterns = [item.children_by_field_name("value") for item in items]
+        for pattern in itertools.chain(*patterns):
+            self.words.forget_what_is_set(" ".join(re.findall(r"\$.*", get_text(pattern))))
         bodies = [
             [each for each in item.named_children if each not in own]
             for item, own in zip(items, patterns)
@@ -190,6 +192,7 @@ class Walk:
             new = tuple(word.text for word in self.words.split(written.named_children))
             if any(re.match(r"\[[^]]*\]\+?=", get_text(each)) for each in written.named_children):
                 new = (MORE_FLAGS,)  # these give their own indices
+                self.words.forget_what_is_set(get_text(written))
             return (*self.variables.get_or_empty(name), *new) if adds else new
         text = self.words.join(written)
         if bracket:
@@ -211,6 +214,8 @@ class Walk:
             self.run(body)
             if any(len(each.children_by_field_name("destination")) > 1 for each in redirects):
                 self._doubt_launches_in(body)
+        # As in `exec {LOG}>file`, which puts the number of the new descriptor into LOG.
+        self.variables.forget(re.findall(r"(?<!\$)\{(\w+)\}[<>]", get_text(node)))
         for redirect in redirects:  # the rest of a here-document's first line
             for rest in redirect.named_children if redirect.type == "heredoc_redirect" else ():
                 if rest.type in ("pipeline", "command", "list"):
@@ -222,12 +227,15 @@ class Walk:
             if len(place) > len(self.callers) and place[len(self.callers)] >= body.start_byte:
                 del self.launches[place]
 
-    def call(self, bodies: list[Node], arguments: Value) -> None:
+    def call(self, function: str, arguments: Value) -> None:
+        bodies = [[body] for body in self.functions[function]]
+        if all(_is_conditional(body) for [body] in bodies):
+            bodies.append([])  # it may not have been defined
         self.depth += 1
         self.make_local(ARGUMENTS)
         self.variables.assign(ARGUMENTS, arguments)
         with self.returning():
-            self.run_one_of([[body] for body in bodies])
+            self.run_one_of(bodies)
         prefix = f"{self.depth} "
         for name in [name for name in self.variables.values if name.startswith(prefix)]:
             self.variables.values[name[len(prefix) :]] = self.variables.values.pop(name)
@@ -247,3 +255,11 @@ class Walk:
         is_new = hidden not in self.variables.values
         self.variables.values.setdefault(hidden, self.variables.get(name))
         return is_new
+
+
+def _is_conditional(body: Node) -> bool:
+    """Whether the definition of that function stands in a branch or a loop."""
+    node = body.parent
+    while node and node.type in (*IN_ORDER, "function_definition"):
+        node = node.parent
+    return node is not None

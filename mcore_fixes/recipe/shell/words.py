@@ -209,6 +209,9 @@ class Expander:
         for node in nodes:
             if node.type == "concatenation":
                 pieces += self._expand_fallback(node.children, is_quoted)
+            elif node.type == "word" and "$" in get_text(node):  # the parser has passed over it
+                self.forget_what_arithmetic_sets(get_text(node.parent or node))
+                pieces.append(Piece(MORE_FLAGS, is_quoted))
             elif node.type == "word":
                 pieces.append(Piece(get_text(node), is_quoted))
             else:
@@ -223,6 +226,8 @@ class Expander:
             return str(self.folder)
         if HERE_DOCUMENT.match(text) and len(node.named_children) == 1:
             return self.expand_here_document(node.named_children[0].named_children[-1]).rstrip("\n")
+        if text.startswith("$(("):  # inside ${ } the parser takes arithmetic for a subshell
+            self.forget_what_arithmetic_sets(text)
         self.run_apart(node)
         return MORE_FLAGS if re.search(r"(echo|printf)\s[^|)]*--", text) else UNKNOWN
 
