@@ -185,6 +185,7 @@ class Case:
             **vars(self),
             **CONFIG_DEFAULTS,
             "batch_p2p_comm": True,
+            "gradient_accumulation_fusion": False,
             **self.config,
             "num_experts": self.config.get("num_moe_experts"),
             "dist_ckpt_optim_fully_reshardable": self.resume_in_another_layout,

@@ -59,6 +59,7 @@ FIX = Fix(
             "data_parallel_size * context_parallel_size > 1"
         )
     ],
+    needs=("fsdp-no-shard-experts",),
     check_finds=("norm",),
     targets=[
         Target(
