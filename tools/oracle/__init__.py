@@ -100,12 +100,12 @@ def check(case: Case, backend: str = "gloo", keep_in: Path | None = None) -> Ver
 
 
 def _with_trained_weights(case: Case, backend: str) -> Case:
-    """Cases that have the same model share them."""
+    """Cases that have the same model and seed share them."""
     from . import training
 
-    plain = case.on_one_rank().without("bf16").with_(is_packed=False)
+    plain = case.on_one_rank().without("bf16").with_(is_packed=False, has_shared_prompt=False)
     model = zlib.crc32(repr(sorted(plain.config.items())).encode())
-    path = str(Path(_SHARED.name, f"{model}.pt"))
+    path = str(Path(_SHARED.name, f"{model}-{case.seed}.pt"))
     if not Path(path).exists():
         plain = plain.with_(trained_in=path, micro_batch_size=8, num_microbatches=1)
         on_ranks(plain, partial(training.train_briefly, plain), backend)

@@ -145,6 +145,7 @@ def train(case: Case, checkpoint: str = "", is_resumed: bool = False) -> Outcome
 
 def train_briefly(case: Case) -> None:
     """On one rank, from Megatron's own initial weights, into the file `trained_in`."""
+    torch.manual_seed(case.seed)
     models, optimizer = build(case)
     for step in range(BRIEF_STEPS):
         for group in optimizer.param_groups:
