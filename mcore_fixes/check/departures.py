@@ -119,6 +119,9 @@ def blocks_agree(pair: Pair, history: History) -> Outcomes:
         if block is None and pair.precision == "fp16":
             reason = "Other tokens get a gradient in them, which fp16's underflow can explain."
             yield pair.not_checked(distance.name, reason)
+        elif block is None and distance.which_pass == BACKWARD and culprit in pair.step.routed:
+            reason = "Other tokens get a gradient in them, which a balancing loss can explain."
+            yield pair.not_checked(distance.name, reason)
         elif block is None and distance.which_pass == BACKWARD:
             # A block's tokens are those to which the block after it has passed a gradient.
             name = distance.name if distance.name.endswith(OUTPUT_LAYER) else culprit

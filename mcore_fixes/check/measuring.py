@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Iterator, NamedTuple
 
 import numpy as np
 
-from ..record.files import BACKWARD, FORWARD, SHARPNESSES, name_in_any_spec
+from ..record.files import BACKWARD, FORWARD, ROUTING, SHARPNESSES, name_in_any_spec
 from .assembling import AssembledStep, BlockSketch, Whole
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class BlockDistance(NamedTuple):
     direction: float  # the rms error
     typical: float  # the same with each token's error capped, so that a few do not decide it
     changed: float  # the share of the tokens that differ by about 1% or more, if none is repeated
+    moved: float  # of a router: the least share of the tokens that explains its experts' loads
     size: float  # the logarithm of the mean ratio of the tokens' lengths
     weighted: float  # the error in direction, with long tokens weighing more
     gain: float  # in the backward pass: the size of what it adds, over that of what it gets
@@ -46,6 +47,7 @@ class Repeats(NamedTuple):
     """
 
     copies: float = 1  # of the average token
+    sequences: float = 0  # and so the most copies of any token
     heaviest: float = 0  # the largest share of a sketch that one token's copies can make up
 
 
@@ -65,7 +67,7 @@ def measure_repeats(step: AssembledStep) -> Repeats:
     # which we know to within two standard errors.
     by_sequences = step.sequences**2 / (copies * max(block.tokens for block in blocks))
     by_energy = 1 - 1 / copies + 2 / math.sqrt(angles * len(blocks))
-    return Repeats(copies, min(by_sequences, by_energy))
+    return Repeats(copies, step.sequences, min(by_sequences, by_energy))
 
 
 def compare(vector: Array, reference: Array, floor: float = 0) -> Deviation:
@@ -89,10 +91,18 @@ def measure_blocks(step: AssembledStep, reference: AssembledStep) -> Iterator[Bl
     forward = [key for key in keys if key[1] != BACKWARD]
     for key in (*forward, *(key for key in reversed(keys) if key[1] == BACKWARD)):
         if step.blocks[key].tokens or reference.blocks[key].tokens:
-            yield _measure_block(*key, step.blocks[key], reference.blocks[key])
+            moved = _count_moved(step, reference, key[0]) if key[1] == ROUTING else 0
+            yield _measure_block(*key, step.blocks[key], reference.blocks[key], moved)
 
 
-def _measure_block(name: str, which: str, own: BlockSketch, other: BlockSketch) -> BlockDistance:
+def _count_moved(step: AssembledStep, reference: AssembledStep, block: str) -> float:
+    own, other = (each.routed.get(block, np.zeros((1, 0)))[-1] for each in (step, reference))
+    return float(np.abs(own - other).sum()) / 2 if own.shape == other.shape else 0
+
+
+def _measure_block(
+    name: str, which: str, own: BlockSketch, other: BlockSketch, moved: float
+) -> BlockDistance:
     tokens = max(own.tokens, other.tokens)
     gaps = np.square(own.waves - other.waves).sum(1)
     # Tokens that are alike add up to more than their number, and so do their errors.
@@ -108,6 +118,7 @@ def _measure_block(name: str, which: str, own: BlockSketch, other: BlockSketch) 
         direction=direction,
         typical=_estimate_error(shares),
         changed=float(gaps[-1] / of_unlike_tokens),
+        moved=moved / tokens,
         size=float(own.sizes - other.sizes) / tokens,
         weighted=compare(_normalize(own.weighted), _normalize(other.weighted)).distance,
         gain=math.exp(other.sizes / tokens) if which == BACKWARD else 1.0,

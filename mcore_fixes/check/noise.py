@@ -33,8 +33,7 @@ class Noise:
         """Rounding counts twice once the weights have parted, and in a recurrent layer's state."""
         self.rounding = ROUNDINGS[precision] * (1 + have_parted) * (1 + is_hybrid)
         self.direction = self.typical = self.rounding
-        self.is_hybrid, self.is_fp32 = is_hybrid, precision == "fp32"
-        self.repeats = repeats
+        self.is_hybrid, self.repeats = is_hybrid, repeats
         self.size = self.rounding / 2
         self.of_loss, self.of_weights = self.size, 0.0
         self.rerouted_tokens = 0.0  # in all layers so far
@@ -58,7 +57,7 @@ class Noise:
                 self._take_up(block, topk)
             if block.which_pass == BACKWARD:
                 # In a recurrent layer one token's gradient can outweigh all others.
-                swayed = block.weighted * (MARGIN if self.is_fp32 else 1) if self.is_hybrid else 0
+                swayed = 2 * block.weighted if self.is_hybrid else 0
                 self.of_weights = max(self.of_weights, self.direction, swayed)
                 self.at[block.name] = self.of_weights
             yield judged
@@ -95,10 +94,16 @@ class Noise:
         """Each of a token's choices flips about as often as its scores are off."""
         tokens = self._count_distinct_tokens(block)
         expected = tokens * max([topk * self.typical, *self.rerouted.values()])
-        one_more = max(1.5 / tokens, self.repeats.heaviest)
-        allowed = MARGIN * (expected + math.sqrt(expected)) / tokens + one_more
-        share = min(block.changed / self.repeats.copies, 1)
-        return JudgedBlock(block.name, ROUTING, share, allowed, 1, 0)
+        by_chance = MARGIN * (expected + math.sqrt(expected)) / tokens
+        # One more token may flip, with all its copies. They weigh far less in the loads.
+        in_sketch = max(1.5 / tokens, self.repeats.heaviest)
+        in_loads = max(1.5 / tokens, self.repeats.sequences / max(block.tokens))
+        measures = [
+            (block.changed / self.repeats.copies, by_chance + in_sketch),
+            (block.moved, by_chance + in_loads),
+        ]
+        share, allowed = max(measures, key=lambda pair: pair[0] / pair[1])
+        return JudgedBlock(block.name, ROUTING, min(share, 1), allowed, 1, 0)
 
     def _count_distinct_tokens(self, block: BlockDistance) -> float:
         return max(max(block.tokens) / self.repeats.copies, 1)

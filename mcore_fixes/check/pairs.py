@@ -113,6 +113,8 @@ class Pair:
         measured = self.noise.at if self.has_blocks else {}
         at_the_end = max(self.noise.direction, self.noise.of_weights)
         noise = max(measured.get(block, at_the_end), self._largest_drifts.get(block, 0))
+        if ".router." in name:  # whose gradient is the small rest of a sum that cancels
+            return max(noise, math.sqrt(self.noise.rerouted.get(block, 0)))
         expert = names.EXPERT.match(name)
         if not expert:
             return noise

@@ -33,7 +33,11 @@ def judge_router(prompt, is_rerouted):
     router = f"decoder.layers.{LAYERS - 1}.mlp", ROUTING
     sequences = float(Tokens(routes, ONE_RANK, None, False).sequences)
     run, reference = (
-        SimpleNamespace(blocks={**blocks, router: sketch(each)}, sequences=sequences)
+        SimpleNamespace(
+            blocks={**blocks, router: sketch(each)},
+            routed={router[0]: each.sum((0, 1))[None].numpy()},
+            sequences=sequences,
+        )
         for each in (torch.where(is_rerouted[..., None], routes.roll(1, -1), routes), routes)
     )
     repeats = measuring.measure_repeats(reference)
