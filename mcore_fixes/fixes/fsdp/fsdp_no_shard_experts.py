@@ -52,7 +52,8 @@ def _count_once(optimizer: Any, pg_collection: Any) -> None:
             continue
         copies = [each for buffer in buffers for each in _list_copies(buffer)]
         if (copies or size < everyone.size()) and should_fix(ID, MESSAGE):
-            part.grad_stats_parallel_group = everyone
+            if size < everyone.size():  # which all ranks decide alike
+                part.grad_stats_parallel_group = everyone
             for parameter in copies:
                 parameter.shared = True  # as the second copy of a tied embedding is
                 setattr(parameter, IS_A_COPY, True)
