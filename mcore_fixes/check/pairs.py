@@ -121,10 +121,12 @@ class Pair:
         loads = [each.routed.get(expert[1], [()])[-1] for each in (self.step, self.reference)]
         if int(expert[2]) >= min(map(len, loads)):  # the routing was not seen
             return noise
-        tokens = min(each[int(expert[2])] for each in loads)
+        tokens, most = sorted(each[int(expert[2])] for each in loads)
         rerouted = self.noise.rerouted.get(expert[1], 0)
         is_exact = self.precision == "fp32" and not self.noise.rerouted_tokens
         if tokens < FEWEST_TOKENS and not is_exact:
             return math.inf
         # If k of the n tokens behind a gradient change, it moves by about the root of k / n.
-        return max(noise, math.sqrt(max(rerouted, 1 / tokens)) / 2) if rerouted else noise
+        if not rerouted:
+            return noise
+        return max(noise, math.sqrt(max(rerouted, max(most - tokens, 1) / max(tokens, 1))) / 2)
