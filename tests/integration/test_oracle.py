@@ -27,6 +27,7 @@ BEYOND = pytest.mark.beyond_ci
 RESHARDING = ["sp+etp1+reshard", "dp+etp1+dist-opt+reshard"]
 # The experts have fewer replicas than the dense weights, as many, and more.
 NO_SHARD = [f"{each}+no-shard+te" for each in ("dp+ep", "sp+dp+ep+etp1", "sp+dp+etp1", "sp+etp1")]
+WITHOUT_REPLICAS = [f"{each}+fsdp+fused-wgrad+untied" for each in ("sp+te", "dp+ep")]
 
 
 def setup_for(version, te=None):
@@ -45,7 +46,7 @@ def setup_for(version, te=None):
         pytest.param("0.14.0", "2.8.0", TE_ON_0_14, marks=BEYOND),
         pytest.param("0.21.0", None, list(LOCAL_SPEC), marks=BEYOND),
         pytest.param("0.21.0", "2.21.0", list(WITH_TE), marks=BEYOND),
-        pytest.param("0.21.0", "2.21.0", NO_SHARD, marks=BEYOND),
+        pytest.param("0.21.0", "2.21.0", NO_SHARD + WITHOUT_REPLICAS, marks=BEYOND),
     ],
 )
 def test_every_step_agrees(version, te, names):

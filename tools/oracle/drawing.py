@@ -45,7 +45,7 @@ def draw(chance: random.Random, is_bf16: bool, has_experts: bool) -> str:
         layout = _draw_layout(chance, has_experts)
         kinds = {word.rstrip("34") for word in layout}
         candidates = ANY_MODEL.split() + (2 * WITH_EXPERTS.split() if has_experts else [])
-        candidates += 2 * [chance.choice(FSDP_KINDS)] if "dp" in kinds else []
+        candidates += [chance.choice(FSDP_KINDS)] * (2 if "dp" in kinds else 1)
         candidates += 2 * ["muon"] if is_bf16 else []
         candidates += ["defer"] if kinds & {"pp", "vpp"} else []
         candidates += ["overlap-p2p"] if "vpp" in kinds else []

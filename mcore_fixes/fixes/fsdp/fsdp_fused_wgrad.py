@@ -76,11 +76,18 @@ def _prepare(fsdp: Any) -> None:
             continue
         if _is_used_twice(name, layer, owner=modules[name.rpartition(".")[0]]):
             _unfuse(layer)
-        elif strategy in ACCUMULATING:
+        elif _accumulates(fsdp, layer.weight):
             counters.append(UseCounter())
             layer.register_forward_pre_hook(counters[-1])
     has_te = any(getattr(each, "fuse_wgrad_accumulation", False) for each in modules.values())
     vars(fsdp)[TE_ACCUMULATES] = has_te and strategy == "optim"
+
+
+def _accumulates(fsdp: Any, weight: Any) -> bool:
+    """From 0.20 a weight also does if its group has one rank, or by the experts' own strategy."""
+    if hasattr(fsdp, "_reduces_grad_every_backward"):
+        return not fsdp._reduces_grad_every_backward(getattr(weight, "orig_param", weight))
+    return fsdp.data_parallel_sharding_strategy in ACCUMULATING
 
 
 def _is_used_twice(name: str, layer: Any, owner: Any) -> bool:
@@ -137,6 +144,16 @@ FIX = Fix(
             "data_parallel_sharding_strategy == 'optim' or "
             "data_parallel_sharding_strategy == 'no_shard'",
             only_if="a step has several microbatches",
+        ),
+        When(
+            "data_parallel_size * context_parallel_size == 1",
+            releases=Releases("0.20"),
+            only_if="a step has several microbatches",
+        ),
+        When(
+            "num_experts and transformer_impl == 'local'",
+            releases=Releases("0.20"),
+            only_if="the experts have no replicas, or take the optim strategy",
         ),
     ],
     check_finds=("gradient",),

@@ -1,12 +1,13 @@
 import contextlib
 import importlib.util
+from collections import OrderedDict
 from unittest import mock
 
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from megatron.core import tensor_parallel
+from megatron.core import package_info, tensor_parallel
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
@@ -32,7 +33,7 @@ def groups():
     Utils.destroy_model_parallel()
 
 
-def shard(config, module, strategy):
+def shard(config, module, strategy, units=None):
     ddp_config = DistributedDataParallelConfig(
         use_megatron_fsdp=True,
         use_distributed_optimizer=True,
@@ -41,7 +42,7 @@ def shard(config, module, strategy):
         data_parallel_sharding_strategy=strategy,
     )
     device = torch.empty(0).cuda().device
-    return FullyShardedDataParallel(config, ddp_config, module, device=device)
+    return FullyShardedDataParallel(config, ddp_config, module, units, device=device)
 
 
 def build(is_fused, is_tied, mtp_layers, with_te):
@@ -100,6 +101,36 @@ def test_the_gradients_are_those_without_the_fusion(strategy, microbatches, mode
     right, _ = gradients(strategy, microbatches, False, **model)
     found, _ = gradients(strategy, microbatches, True, **model)
     torch.testing.assert_close(found, right, rtol=1e-4, atol=1e-5)
+
+
+def test_an_expert_without_replicas():
+    if (package_info.MAJOR, package_info.MINOR) < (0, 16):
+        pytest.skip('Megatron-FSDP has no expert parallelism in this release.')
+    size = Utils.world_size
+    Utils.initialize_model_parallel(1, 1, expert_model_parallel_size=size)
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=32,
+        num_attention_heads=2,
+        num_moe_experts=size,
+        expert_model_parallel_size=size,
+        calculate_per_token_loss=True,
+        use_cpu_initialization=True,
+    )
+    expert = tensor_parallel.ColumnParallelLinear(
+        32, 32, config=config, init_method=config.init_method, bias=False, is_expert=True
+    )
+    expert.gradient_accumulation_fusion = True
+    layer = torch.nn.Sequential(OrderedDict(dense=torch.nn.LayerNorm(32), experts=expert))
+    model = shard(config, torch.nn.Sequential(layer).cuda(), 'optim_grads_params', [type(expert)])
+    inputs = torch.randn(2, 3, 1, 32, generator=torch.Generator().manual_seed(1)).cuda()
+    model.zero_grad_buffer()
+    with model.no_sync():
+        model(inputs[0])[0].sum().backward()
+    model(inputs[1])[0].sum().backward()
+    model.finish_grad_sync()
+    right = torch.nn.functional.layer_norm(inputs, [32]).sum((0, 1, 2)).expand(32, 32)
+    torch.testing.assert_close(expert.weight.grad.to_local(), right, rtol=1e-4, atol=1e-5)
 
 
 def test_a_weight_that_is_used_once_keeps_the_fusion():
