@@ -73,7 +73,7 @@ FIX = Fix(
     "norm 6.403. It should be 5.",
     checkpoints="Existing checkpoints still load, but hold weights trained with wrong clipping.",
     affected={"megatron-core": Releases("0.16", fixed_in="0.21")},
-    requires="num_experts and 'muon' in optimizer and expert_model_parallel_size > 1 and "
+    requires="num_experts and 'muon' in optimizer and "
     "expert_tensor_parallel_size != tensor_model_parallel_size",
     triggers=[
         When(
