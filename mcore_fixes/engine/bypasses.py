@@ -67,7 +67,7 @@ def _one_training_module_of_each_class(chunk: Module) -> list[Module]:
 def _is_capturing() -> bool:
     import torch
 
-    return torch.cuda.is_current_stream_capturing()
+    return bool(torch.cuda.is_current_stream_capturing())
 
 
 def _has_gradient(parameter: Parameter) -> bool:
