@@ -140,6 +140,7 @@ TE_FOR_TORCH = {"2.8.0": "2.16.1", "2.16.0": "2.21.0"}
 CI_TORCHES = list(BASES)[:3]
 # Bugs that do not show on torch 2.8, with a torch on which they do.
 NEWER_TORCH = {"fake-backend-options": "2.13.0"}
+FOR_MUON = ("emerging-optimizers==0.3.0", "absl-py==2.3.1")
 # Bugs that need a package that the bases lack, or another release of it, by megatron-core's.
 AHEAD: dict[str, dict[Releases, tuple[str, ...]]] = {
     "dataset-index-overflow": {Releases(): ("numpy==2.2.6",)},
@@ -148,9 +149,8 @@ AHEAD: dict[str, dict[Releases, tuple[str, ...]]] = {
         Releases("0.21"): ("nvidia-resiliency-ext==0.7.1",),
     },
     "mamba-uneven-stages": {Releases("0.8", fixed_in="0.13"): ("transformer-engine==2.8.0",)},
-    "muon-gated-qkv": {
-        Releases("0.16", fixed_in="0.19"): ("emerging-optimizers==0.3.0", "absl-py==2.3.1")
-    },
+    "muon-gated-qkv": {Releases("0.16", fixed_in="0.19"): FOR_MUON},
+    "muon-duplicated-linear": {Releases("0.16"): FOR_MUON},
 }
 
 
@@ -230,6 +230,8 @@ def release_folder(name: str, python: str) -> Path:
     _build_once(folder, ["pip", "install", *wheel, "--no-deps", "--target", folder, name])
     if project == "transformer-engine":  # in place of its library, which would not load here
         (folder / "transformer_engine" / "transformer_engine_torch.empty.so").touch()
+    if project == "emerging-optimizers":  # 0.21 imports SOAP by a name that no release has yet
+        (folder / "emerging_optimizers" / "legacy_soap.py").write_text("from .soap import SOAP\n")
     return folder
 
 

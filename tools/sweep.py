@@ -25,11 +25,11 @@ from mcore_fixes.recipe import settings
 from mcore_fixes.recipe.derived import add_derived
 
 from . import environments
+from .environments import FOR_MUON
 from .oracle.drawing import draw
 from .oracle.options import case_of
 
 FAILURES = ("differs", "broke")
-FOR_MUON = ("emerging-optimizers==0.3.0", "absl-py==2.3.1")
 Oracle = Callable[[str], Any]
 
 

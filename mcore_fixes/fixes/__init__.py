@@ -20,7 +20,8 @@ optimizer-mixed-dtypes dataset-loss-mask dataset-pad-is-eod fsdp-bf16-scale fsdp
 fsdp-sync-reduce
 z-loss-padding gdn-norm-gradient aux-loss-scale cp-masked-loss empty-microbatch mtp-packed-targets
 expert-grad-group expert-grad-norm expert-row-bias global-aux-loss seq-aux-loss-length
-duplicated-linear-norm muon-gated-qkv offload-adam-step offload-stale-weights resume-adam-step
+duplicated-linear-norm muon-gated-qkv muon-duplicated-linear
+offload-adam-step offload-stale-weights resume-adam-step
 resume-lr uninitialized-grad-norm mtp-learned-positions pipeline-dtype pipeline-shape
 fused-rope mla-tp-gradients mrope-packed yarn-packed bridge-group-routing bridge-ignored-settings
 indexer-loss-scale resume-without-is-loading

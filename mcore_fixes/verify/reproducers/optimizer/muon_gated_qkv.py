@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import importlib.util
-import inspect
-from typing import Any
+import importlib
 
 import torch
 
-from megatron.core import distributed, optimizer
+from megatron.core import distributed
 from megatron.core.transformer import TransformerConfig
 
 from .... import projects
-from .. import Absent, Unchecked, _models
+from .. import Absent, _models
+from . import _muon
 
 RANKS = 1
 RIGHT = [2, 2, 2, 2]
@@ -25,20 +24,8 @@ if projects.has_module(EMERGING):
     gated.attention_output_gate = True
     if len(importlib.import_module(EMERGING)._get_qkv_split_shapes(gated)) == len(RIGHT):
         raise Absent("This release's Muon splits the gate off.")
-if importlib.util.find_spec("emerging_optimizers") is None:
-    raise Unchecked("Muon needs the package emerging-optimizers, which is not installed.")
-
-from megatron.core.optimizer import muon  # noqa: E402
-
-
-def _take_the_older_name() -> None:
-    """0.16 was written for a release of emerging-optimizers that said `use_nesterov`."""
-    base: Any = muon.OrthogonalizedOptimizer
-    if "nesterov" in inspect.signature(base.__init__).parameters:
-        init = base.__init__
-        base.__init__ = lambda *args, use_nesterov, **more: init(
-            *args, nesterov=use_nesterov, **more
-        )
+_muon.require()
+importlib.import_module("megatron.core.optimizer.muon")
 
 
 def run() -> object:
@@ -46,9 +33,6 @@ def run() -> object:
     layers = torch.nn.ModuleDict({"linear_qkv": torch.nn.Linear(4, 16)}).bfloat16().cuda()
     ddp_config = distributed.DistributedDataParallelConfig()
     model = distributed.DistributedDataParallel(config, ddp_config, layers)
-    if projects.minor(str(projects.version("megatron-core"))) == (0, 16):
-        _take_the_older_name()
-    settings = optimizer.OptimizerConfig(optimizer="muon", lr=0, bf16=True)
-    chain = muon.get_megatron_muon_optimizer(settings, [model])
+    chain = _muon.build(model, lr=0)
     inner = [each.optimizer for each in chain.chained_optimizers]
     return next(list(each.qkv_split_shapes) for each in inner if hasattr(each, "qkv_split_shapes"))
