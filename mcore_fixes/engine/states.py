@@ -120,10 +120,11 @@ def _state_in_project(fix: Fix, project: str) -> State:
         return _state_outside_range(fix, project)
     if fix.lacks_its_other_project():
         return State.because(NOT_NEEDED, f"The bug needs {fix.only_with}, which is not installed.")
-    found = []
-    for target in fix.targets_for(project):
+    found, targets = [], list(fix.targets_for(project))
+    has_required = not all(target.optional for target in targets)
+    for target in targets:
         state = _foremost(_state_of_location(location) for location in target.locations)
-        if target.optional and state.name in (WAITING, NO_FUNCTION, NO_MODULE):
+        if target.optional and has_required and state.name in (WAITING, NO_FUNCTION, NO_MODULE):
             continue
         if state.name in (CHANGED, NO_FUNCTION, NO_MODULE):
             explained = explain_missing_code(fix, project, is_module=state.name == NO_MODULE)

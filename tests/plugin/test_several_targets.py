@@ -87,6 +87,18 @@ def test_optional_target_may_be_absent_or_unloaded(toys):
         assert toys.run(code) == toys.run(f"import toy.extra; {code}") == ""
 
 
+def test_a_fix_whose_targets_are_all_optional_waits_for_them(toys):
+    toys.write("toy/extra.py", FAULTY)
+    lone = "{'toy': affected['toy']}, [], targets[2:3])"
+    toys.write("lone.py", PLUGIN.replace("affected, [], targets)", lone))
+    toys.run("""
+        import lone
+        assert lone.state() == "waiting"
+        import toy.extra
+        assert lone.state() == "applied"
+    """)
+
+
 def test_required_target_is_waited_for(toys):
     toys.run("import plugin, toy.first; assert plugin.state() == 'waiting'")
 
