@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 import torch.distributed as dist
 
+from megatron.core import optimizer as optimizers
 from megatron.core import parallel_state
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
 
 from .... import projects
@@ -43,8 +43,8 @@ def run() -> object:
         calculate_per_token_loss=True,  # so that no gradient is averaged
     )
     model = _wrapping.wrap(config, Layer(), "no_shard")
-    settings = OptimizerConfig(lr=0, use_distributed_optimizer=True)
-    optimizer = get_megatron_optimizer(settings, [model])
+    settings = optimizers.OptimizerConfig(lr=0, use_distributed_optimizer=True)
+    optimizer = optimizers.get_megatron_optimizer(settings, [model])
     with model.no_sync():  # the schedule enters it for all but the last microbatch
         pass
     model(on_device([3 + dist.get_rank()])).sum().backward()
