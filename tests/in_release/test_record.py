@@ -216,6 +216,7 @@ def test_sequences_may_be_dealt_out_in_any_way(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sp+moe+recompute", "pp+dp+moe"])
+@pytest.mark.beyond_ci
 def test_each_sequence_counts_once(tmp_path, name):
     case = case_of(name).with_(num_layers=2)
     train(case, tmp_path, "1")

@@ -67,6 +67,7 @@ def test_a_false_trigger_is_found():
     assert sweep.false_triggers("pp", ["pipeline-order"], "0.16.1") == ["pipeline-order"]
 
 
+@pytest.mark.beyond_ci
 def test_without_the_plugin_it_finds_a_bug_and_shrinks_the_case():
     with sweep.oracle(setup_for("0.16.1"), MCORE_FIXES_DISABLE="all") as verdict:
         assert "gradient of decoder.layers" in verdict("sp+etp1")["detail"]
@@ -92,6 +93,7 @@ def test_check_finds_and_names_each_bug_in_fp32(setup, bugs):
             assert bug.name in found["suspects"] or bug.is_planted, bug
 
 
+@pytest.mark.beyond_ci
 def test_check_finds_planted_bugs_and_blames_no_fix():
     with sweep.oracle(setup_for("0.16.1")) as verdict:
         for name in ("tp+times-1.1", "tp+bf16+times-1.25", "sp+dropped-all-reduce"):

@@ -27,8 +27,8 @@ def cases(in_ci, others):
 
 
 def is_verified_in_ci(batch):
-    """test_transformer_engine.py verifies an image with Transformer Engine."""
-    if str(batch) == "transformer-engine==2.8.0":
+    """test_transformer_engine.py verifies the first of these. The second would take too long."""
+    if str(batch) in ("transformer-engine==2.8.0", "megatron-core==0.21.0"):
         return False
     is_usual = batch.setup == setup_for(batch.release) and batch.subject == batch.release
     return "ci" in batch.release.marks and is_usual
@@ -94,14 +94,14 @@ def pytest_in(setup, *arguments, **variables):
     "version, files, keywords",
     [
         ("0.16.1", "observing odd_input whole_kinds", ""),
-        ("0.16.1", "other_wrappers trainers_changes", ""),
-        ("0.16.1", "ranks compiled bypasses", ""),
+        ("0.16.1", "other_wrappers trainers_changes", "not (every_target and above)"),
+        pytest.param("0.16.1", "other_wrappers", "every_target and above", marks=BEYOND),
+        ("0.16.1", "ranks bypasses", ""),
         ("0.16.1", "record repeated_tokens beyond_the_patches", ""),
         ("0.16.1", "memory summing_twice frozen_router", ""),
         ("0.18.2", "trainers_cures flag_table mixed_dtypes", ""),
-        # Older releases, for what only they have.
-        ("0.15.3", "stored trainers_changes", "stored or mtp_block or scale or teacher"),
-        ("0.11.0", "odd_input trainers_changes", "odd_input or per_token or logging_stage"),
+        # An older release, for what only it has.
+        ("0.15.3", "stored", ""),
         *(
             pytest.param(version, files, "", marks=BEYOND)
             for versions, files in [
@@ -112,6 +112,8 @@ def pytest_in(setup, *arguments, **variables):
                     "stored whole_kinds trainers_changes bypasses record beyond_the_patches",
                 ),
                 ("0.17.1 0.19.2 0.20.1 0.21.0", "flag_table"),
+                ("0.11.0", "odd_input"),
+                ("0.16.1", "compiled"),
                 ("0.14.0 0.19.2", "compiled trainers_changes record"),
             ]
             for version in versions.split()

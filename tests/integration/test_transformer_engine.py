@@ -34,6 +34,7 @@ def test_everything_passes(image, request):
     assert "transformer-engine" in {row["project"] for row in rows}
 
 
+@pytest.mark.beyond_ci
 def test_one_that_does_not_load_is_left_alone_and_named(image, tmp_path):
     copy = shutil.copytree(image.folders()[0], tmp_path / "te")
     (copy / "transformer_engine/pytorch/__init__.py").write_text("raise OSError('libcuda.so.1')")

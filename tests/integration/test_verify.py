@@ -76,6 +76,7 @@ print(json.dumps([wrapped, mcore_fixes.status()]))
             assert (found[fix.id]["state"] == "not needed") == is_fixed, fix.id
 
 
+@pytest.mark.beyond_ci
 def test_status_and_verify_on_a_patched_tree(affected, tree, patchable, request):
     assert main(["patch", "apply", "--target", str(tree)]) == 0
     some = ["aux-loss-scale", "mtp-cp-loss", "pipeline-dtype", "reduce-noncontiguous"]
@@ -105,6 +106,7 @@ def test_pre_release_without_megatron_fsdp():
     assert "'state': 'not needed'" in done.stdout, done.stderr
 
 
+@pytest.mark.beyond_ci
 def test_under_torchrun_with_a_rank_to_spare(affected):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=3", *LOOPBACK]
     code, [row] = verify(affected, "scatter-noncontiguous", launcher=torchrun)

@@ -81,6 +81,7 @@ def test_autoload_and_uninstall(wheel, tmp_path, python):
     assert image.run("python", "-c", LOADED, MCORE_FIXES_AUTOLOAD="1") == "[]"
 
 
+@pytest.mark.beyond_ci
 def test_every_worker_is_fixed_and_verify_runs(wheel, affected, tmp_path):
     image = Image(tmp_path, affected.base.python, wheel)
     frameworks = [

@@ -19,6 +19,7 @@ RECORDING = {
 
 
 @pytest.mark.parametrize("lora", [True, pytest.param(False, marks=pytest.mark.beyond_ci)])
+@pytest.mark.beyond_ci
 def test_convert_fine_tune_save_resume_and_check(lora, tmp_path):
     setup, original = setup_of(BRIDGE, "0.8.0"), str(tmp_path / "original")
     converting = Run(str(tmp_path / "converted"), original=original)
