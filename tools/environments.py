@@ -230,8 +230,10 @@ def release_folder(name: str, python: str) -> Path:
     _build_once(folder, ["pip", "install", *wheel, "--no-deps", "--target", folder, name])
     if project == "transformer-engine":  # in place of its library, which would not load here
         (folder / "transformer_engine" / "transformer_engine_torch.empty.so").touch()
-    if project == "emerging-optimizers":  # 0.21 imports SOAP by a name that no release has yet
-        (folder / "emerging_optimizers" / "legacy_soap.py").write_text("from .soap import SOAP\n")
+    # 0.21 imports SOAP by a name that no release has yet. Another test may be reading that file.
+    alias = folder / "emerging_optimizers" / "legacy_soap.py"
+    if project == "emerging-optimizers" and not alias.exists():
+        alias.write_text("from .soap import SOAP\n")
     return folder
 
 
