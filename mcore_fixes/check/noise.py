@@ -69,11 +69,10 @@ class Noise:
         # Most of the tokens' errors average out in their mean size. Those that they share do not.
         size = max(self.size, SHARED[self.is_hybrid] * typical)
         # A recurrent state spreads one token's error over its sequence. Attention partly does.
-        if block.which_pass == BACKWARD:
-            typical = max(typical, direction / 2)
-        elif self.is_hybrid:
+        if self.is_hybrid and block.which_pass != BACKWARD:
             typical = direction
         if block.which_pass == BACKWARD:
+            typical = max(typical, direction / 2)
             # A layer rounds twice as often there. And what it adds to a larger gradient is rounded
             # as coarsely as their sum.
             floor = self.rounding * max(2, 1 / block.gain) if find_layer(block.name) else 0

@@ -37,7 +37,8 @@ def assert_no_fault(notes):
 
 def _may_not_wait(note):
     name = note.file.rpartition("/mcore_fixes/")[2]
-    # The first copies its results to the host at a step's end. docs/trainers.md names the second.
+    # The recorder copies its results to the host at a step's end. The check for bypasses waits
+    # once, as docs/trainers.md says.
     if name.startswith(("record/", "engine/bypasses.py")):
         return note.is_captured
     if name.startswith(("fixes/", "engine/")):

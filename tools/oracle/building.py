@@ -185,7 +185,7 @@ def _make_optimizer(config: OptimizerConfig, models: list[Any]) -> MegatronOptim
     config.use_layer_wise_distributed_optimizer = True
     try:
         return get_megatron_optimizer(config, models)
-    except ImportError as error:  # 0.21 needs a later emerging-optimizers than we pin
+    except ImportError as error:  # emerging-optimizers is not installed
         raise Refused(error) from error
 
 
